@@ -1,0 +1,49 @@
+"""Exact, fast and easy GRPO-family reinforcement learning for language models."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from groupwise.errors import GroupwiseError, GroupwiseWarning
+from groupwise.version import __version__
+
+if TYPE_CHECKING:
+    from groupwise.objective.advantages import compute_advantages
+    from groupwise.objective.estimators import register_advantage
+    from groupwise.objective.objective import Objective
+    from groupwise.objective.surrogates import register_surrogate
+    from groupwise.training.config import TrainConfig
+    from groupwise.training.trainer import Trainer
+
+__all__ = [
+    "GroupwiseError",
+    "GroupwiseWarning",
+    "Objective",
+    "TrainConfig",
+    "Trainer",
+    "__version__",
+    "compute_advantages",
+    "register_advantage",
+    "register_surrogate",
+]
+
+# Imported on first use: the objective alone loads no transformers, and `groupwise --help` no torch.
+_HOMES = {
+    "Objective": "objective.objective",
+    "TrainConfig": "training.config",
+    "Trainer": "training.trainer",
+    "compute_advantages": "objective.advantages",
+    "register_advantage": "objective.estimators",
+    "register_surrogate": "objective.surrogates",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "rewards":
+        return import_module("groupwise.rewards")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'groupwise' has no attribute {name!r}")
+    return getattr(import_module(f"groupwise.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -1,0 +1,114 @@
+"""Checks on option values. Each takes the option's name and value, and returns the value in its canonical form."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Collection, Iterable, Mapping
+from numbers import Integral, Real
+from typing import Any
+
+from groupwise.errors import GroupwiseError, unknown_name
+
+Check = Callable[[str, Any], Any]
+
+
+def number(
+    *, at_least: float | None = None, above: float | None = None, at_most: float | None = None,
+    below: float | None = None,
+) -> Check:  # fmt: skip
+    limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
+    wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
+
+    def check(name: str, value: Any) -> float:
+        if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
+            raise GroupwiseError(f"{name} must be a finite number, not {value!r}.")
+        given = float(value)
+        too_low = (at_least is not None and given < at_least) or (above is not None and given <= above)
+        too_high = (at_most is not None and given > at_most) or (below is not None and given >= below)
+        if too_low or too_high:
+            raise GroupwiseError(f"{name} must be {wanted}, not {value!r}.")
+        return given
+
+    return check
+
+
+def whole(*, at_least: int) -> Check:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
+            raise GroupwiseError(f"{name} must be a whole number of at least {at_least}, not {value!r}.")
+        return int(value)
+
+    return check
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise GroupwiseError(f"{name} must be true or false, not {value!r}.")
+    return value
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str) or not value:
+        raise GroupwiseError(f"{name} must be text that is not empty, not {value!r}. In a recipe, put it in quotes.")
+    return value
+
+
+def mapping(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise GroupwiseError(f"{name} must map names to values, not {value!r}.")
+    return dict(value)
+
+
+def one_of(accepted: Collection[str]) -> Check:
+    """`accepted` is read at each check, so a registry may grow afterwards."""
+
+    def check(name: str, value: Any) -> str:
+        if not isinstance(value, str) or value.lower() not in accepted:
+            raise unknown_name(name, value, accepted)
+        return value.lower()
+
+    return check
+
+
+def optional(inner: Check) -> Check:
+    return lambda name, value: None if value is None else inner(name, value)
+
+
+def each(inner: Check) -> Check:
+    """A tuple of values. A lone value counts as one, so that a string is never read as its characters."""
+
+    def check(name: str, value: Any) -> tuple[Any, ...]:
+        values = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
+        return tuple(inner(f"Each of {name}", item) for item in values)
+
+    return check
+
+
+def option(default: Any, check: Check) -> Any:
+    """A field of a `Checked` dataclass."""
+    return dataclasses.field(default=default, metadata={"check": check})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Checked:
+    """Base of option records: refuses unknown names and runs each field's check."""
+
+    def __new__(cls, *_: Any, **given: Any) -> Any:
+        for name in given:
+            if name not in cls.names():
+                raise unknown_name("option", name, cls.names())
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            object.__setattr__(self, field.name, field.metadata["check"](field.name, getattr(self, field.name)))
+
+    @classmethod
+    def names(cls) -> list[str]:
+        return [field.name for field in dataclasses.fields(cls)]
+
+    def refuse_changed(self, names: Iterable[str], *, unless: str) -> None:
+        """Refuse those of `names` that left their defaults although the switch they depend on is off."""
+        defaults = {field.name: field.default for field in dataclasses.fields(self)}
+        for name in names:
+            if getattr(self, name) != defaults[name]:
+                raise GroupwiseError(f"{name} has no effect without {unless}. Set that too, or remove {name}.")

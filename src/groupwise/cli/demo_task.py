@@ -1,0 +1,43 @@
+"""The demo's task: one generated sentence about an order, and a question about one of its fields."""
+
+from random import Random
+
+SYSTEM_PROMPT = "Answer with one word or number and nothing else."
+
+_FIELDS = {
+    "name": ["Anna", "Ben", "Clara", "David", "Emma", "Frank", "Grace", "Henry", "Julia", "Leo", "Maria", "Omar"],
+    "count": [str(count) for count in range(2, 10)],
+    "item": ["apples", "books", "chairs", "lamps", "pens", "plates", "shirts", "tickets", "candles", "boxes"],
+    "city": ["Paris", "London", "Tokyo", "Berlin", "Madrid", "Rome", "Boston", "Sydney", "Cairo", "Delhi"],
+    "day": ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"],
+}
+_SENTENCE = "{name} ordered {count} {item} in {city} on {day}."
+_QUESTIONS = {"name": "Who?", "count": "How many?", "item": "What goods?", "city": "Which city?", "day": "Which day?"}
+
+
+def make_rows(train_size: int, held_out_size: int, seed: int) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
+    """Training and held-out rows with no order in common. The held-out rows are the same for every seed."""
+    seen: set[str] = set()
+
+    def rows(size: int, random: Random) -> list[dict[str, str]]:
+        made: list[dict[str, str]] = []
+        while len(made) < size:
+            order = {field: random.choice(values) for field, values in _FIELDS.items()}
+            sentence, asked = _SENTENCE.format(**order), list(_QUESTIONS)[len(made) % len(_QUESTIONS)]
+            if sentence not in seen:
+                seen.add(sentence)
+                made.append({"prompt": f"{sentence} {_QUESTIONS[asked]}", "answer": order[asked]})
+        return made
+
+    held_out = rows(held_out_size, Random("held out"))
+    return rows(train_size, Random(seed)), held_out
+
+
+def exact(completion: str, answer: str) -> float:
+    """The verifier: the answer, in its own case, with nothing but white space around it."""
+    return float(completion.strip() == answer)
+
+
+def brevity(completion: str, answer: str) -> float:
+    """The answer's share of a completion that contains it. This gives a signal before any answer is exact."""
+    return len(answer) / len(completion.strip()) if answer in completion else 0.0

@@ -1,0 +1,69 @@
+"""The commands. Each imports what it needs, so that help and a mistyped flag answer at once."""
+
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from groupwise.errors import GroupwiseError, GroupwiseWarning
+from groupwise.reporting.progress import printable
+from groupwise.version import __version__
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def groupwise(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """Train language models with the GRPO family of reinforcement learning."""
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def train(context: typer.Context, recipe: Annotated[Path, typer.Argument(help="A YAML recipe.")]) -> None:
+    """Train as RECIPE says, and save the model. Any key can follow as a flag: --steps 10 --beta 0.01."""
+    from groupwise.cli.recipe import read_recipe
+
+    arguments = read_recipe(recipe, context.args)
+
+    from groupwise.cli.runs import train_and_save
+    from groupwise.training.trainer import Trainer
+
+    train_and_save(Trainer(**arguments))
+
+
+@app.command()
+def demo(
+    steps: Annotated[int | None, typer.Option(help="Optimizer steps, in place of the demo's own number.")] = None,
+    seed: Annotated[int, typer.Option(help="Picks the training prompts and the samples.")] = 0,
+    output_dir: Annotated[Path | None, typer.Option(help="The run folder. Default: a new one in runs/.")] = None,
+) -> None:
+    """Teach SmolLM2-135M-Instruct to answer questions about orders, in a few minutes on two cores."""
+    from groupwise.cli.demo import run_demo
+
+    run_demo(steps, seed, output_dir)
+
+
+def main() -> None:
+    show_warning = warnings.showwarning
+
+    def show_ours_plainly(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
+        if issubclass(category, GroupwiseWarning):
+            print(f"Warning: {printable(str(message))}", file=sys.stderr)
+        else:
+            show_warning(message, category, *where, **more)
+
+    warnings.showwarning = show_ours_plainly  # type: ignore[assignment]
+    try:
+        app(prog_name="groupwise")
+    except (GroupwiseError, OSError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,62 @@
+"""Reads rows from a file, a dataset or any iterable, each with a label that says where it came from."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sized
+from pathlib import Path
+from typing import Any
+
+from groupwise.errors import GroupwiseError
+
+LabelledRow = tuple[str, Mapping[str, Any]]
+
+
+def is_stream(data: Any) -> bool:
+    return not isinstance(data, Sized | os.PathLike)
+
+
+def read_rows(data: Any) -> Iterator[LabelledRow]:
+    rows: Iterable[tuple[str, Any]]
+    if isinstance(data, str | os.PathLike):
+        rows = _read_file(Path(data).expanduser())
+    elif isinstance(data, Mapping):
+        raise GroupwiseError(
+            f"data must be rows, not a mapping with the keys {', '.join(map(str, data))}. "
+            "Pass one split of a DatasetDict, or a list of dicts."
+        )
+    elif isinstance(data, Iterable) or hasattr(data, "__getitem__"):
+        rows = _numbered("data", data)
+    else:
+        raise GroupwiseError(f"data must be a path, a dataset or an iterable of dicts, not {type(data).__name__}.")
+    for source, row in rows:
+        if not isinstance(row, Mapping):
+            raise GroupwiseError(f'{source} is a {type(row).__name__}. A row looks like {{"prompt": "..."}}.')
+        yield source, row
+
+
+def _numbered(name: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def _read_file(path: Path) -> Iterator[tuple[str, Any]]:
+    if not path.is_file():
+        raise GroupwiseError(f"There is no data file {str(path)!r}.")
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+        raise GroupwiseError(
+            f"Cannot read {path}: data files must be .jsonl or .json. From Python, pass any other data as rows."
+        )
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise GroupwiseError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    # Either ending is used for either layout, so the content decides.
+    decoder, position, line, counted = json.JSONDecoder(), 0, 1, 0
+    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
+        line, counted = line + text.count("\n", counted, position), position
+        try:
+            value, position = decoder.raw_decode(text, position)
+        except json.JSONDecodeError as error:
+            raise GroupwiseError(
+                f"{path}, line {error.lineno} is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+            ) from error
+        yield from _numbered(str(path), value) if isinstance(value, list) else [(f"{path}, line {line}", value)]

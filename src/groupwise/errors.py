@@ -1,0 +1,31 @@
+"""What groupwise raises and warns with. The command prints these as one message, without a traceback."""
+
+import difflib
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+from traceback import extract_stack
+
+
+class GroupwiseError(ValueError):
+    """Something the user can fix. The message says what and how."""
+
+
+class GroupwiseWarning(UserWarning):
+    """The run goes on, but probably not as the user meant."""
+
+
+def unknown_name(kind: str, name: object, accepted: Iterable[str]) -> GroupwiseError:
+    """The error for a name that is not among `accepted`, with the nearest one and the whole list."""
+    names = list(accepted)
+    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
+    hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
+    return GroupwiseError(f"Unknown {kind} {name!r}.{hint} Accepted: {', '.join(names)}.")
+
+
+def warn(message: str) -> None:
+    """Warn at the line of the user's program that called into groupwise."""
+    package = Path(__file__).parent
+    inside = (Path(frame.filename).is_relative_to(package) for frame in reversed(extract_stack()))
+    depth = next((depth for depth, ours in enumerate(inside, start=1) if not ours), 1)
+    warnings.warn(message, GroupwiseWarning, stacklevel=depth)

@@ -1,0 +1,1 @@
+"""Tensors in, loss and metrics out. Imports only torch."""

@@ -1,0 +1,18 @@
+"""Ratio levels: how token log-ratios are pooled before the surrogate sees them."""
+
+from torch import Tensor
+
+from groupwise.objective.arithmetic import row_mean, row_sum
+
+LEVELS = ("token", "sequence", "sequence_token", "sequence_sum")
+
+
+def pooled(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
+    """(B, T) -> (B, T)."""
+    if level == "token":
+        return log_ratio
+    if level == "sequence_token":
+        # GSPO-token: the row's value, with each token's own gradient.
+        return row_mean(log_ratio, mask).detach() + (log_ratio - log_ratio.detach())
+    pool = row_mean if level == "sequence" else row_sum
+    return pool(log_ratio, mask).expand_as(log_ratio)

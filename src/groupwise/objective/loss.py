@@ -1,0 +1,102 @@
+"""The one loss:  L = sum a (w g e l + beta K) - alpha mean(H).
+
+l is the surrogate, w the sampler weight, g the off-policy mask, e the entropy filter and a the aggregation.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from groupwise.errors import GroupwiseError
+from groupwise.objective.arithmetic import capped_exp, row_mean, row_sum
+from groupwise.objective.inputs import Inputs, check_shape
+from groupwise.objective.levels import pooled
+from groupwise.objective.mismatch import on_policy_enough, sampler_weights
+from groupwise.objective.options import LossOptions
+from groupwise.objective.plan import Plan
+from groupwise.objective.regularisers import KEPT_ENTROPY, EntropyController, kl_penalty
+from groupwise.objective.stats import Stats
+from groupwise.objective.surrogates import SURROGATES, Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Loss:
+    loss: Tensor  # this part's share of the step's loss: add the parts, never average them
+    stats: Stats
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return self.stats.metrics
+
+
+def compute_loss(
+    inputs: Inputs, plan: Plan, options: LossOptions, parameters: Mapping[str, Any], controller: EntropyController
+) -> Loss:
+    _require_inputs(inputs, options)
+    stats, mask, kept = Stats(), inputs.mask, plan.kept_in(inputs.mask)
+    log_ratio = inputs.logps - inputs.old_logps
+    token_ratio = capped_exp(log_ratio)
+
+    loss = _aggregate(_weighted_surrogate(inputs, log_ratio, kept, options, parameters, stats), mask, plan, options)
+    stats.record_total("pg_loss", loss)
+
+    if inputs.ref_logps is not None:
+        kl = kl_penalty(inputs.logps, inputs.ref_logps, token_ratio, options)
+        stats.record_mean("kl", kl, mask)
+        if options.kl_in_loss:
+            loss = loss + options.beta * _aggregate(kl, mask, plan, options)
+    stats.record_total("policy_loss", loss)
+
+    if inputs.entropies is not None:
+        stats.record_mean("entropy", inputs.entropies, mask)
+        if options.has_entropy_bonus:
+            stats.record_mean(KEPT_ENTROPY, inputs.entropies, kept)
+            stats.record_setting("entropy_coef", controller.coefficient)
+            loss = loss - controller.alpha * row_sum(inputs.entropies, kept).sum() / max(plan.kept_tokens, 1)
+    stats.record_total("loss", loss)
+
+    stats.record_mean("ppo_kl", -log_ratio, mask)
+    stats.record_mean("ppo_kl_seq", row_mean(-log_ratio, mask), mask.any(1, keepdim=True))
+    stats.record_mean("_ratio", token_ratio, mask)
+    stats.record_mean("_ratio_squared", token_ratio.square(), mask)
+    return Loss(loss, stats)
+
+
+def _weighted_surrogate(
+    inputs: Inputs, log_ratio: Tensor, kept: Tensor, options: LossOptions, parameters: Mapping[str, Any], stats: Stats
+) -> Tensor:
+    surrogate, mask = SURROGATES[options.surrogate], inputs.mask
+    weight, pooled_weight = sampler_weights(inputs, options, stats)
+    seen = torch.where(mask, pooled(log_ratio, mask, options.importance_sampling_level), 0)
+    tokens = Tokens(seen, inputs.logps, inputs.old_logps, inputs.advantages, mask, kept, pooled_weight, stats)
+    losses = surrogate.function(tokens, **parameters)
+    check_shape(f"The result of surrogate {options.surrogate!r}", losses, mask.shape)
+    if not surrogate.applies_sampler_weight:
+        losses = losses * weight
+    if not surrogate.applies_entropy_filter:
+        losses = torch.where(kept, losses, 0)
+    if options.off_policy_mask_threshold is not None:
+        losses = torch.where(on_policy_enough(inputs, options.off_policy_mask_threshold), losses, 0)
+    return losses
+
+
+def _aggregate(values: Tensor, mask: Tensor, plan: Plan, options: LossOptions) -> Tensor:
+    """These rows' terms of the step's sum. Every denominator is step-wide."""
+    if options.aggregation == "token_mean":
+        return row_sum(values, mask).sum() / max(plan.tokens, 1)
+    per_row = row_mean(values, mask) if options.aggregation == "sequence_mean" else row_sum(values, mask)
+    return per_row.sum() / (max(plan.live_rows, 1) * (options.max_completion_length or 1))
+
+
+def _require_inputs(inputs: Inputs, options: LossOptions) -> None:
+    if options.kl_in_loss and inputs.ref_logps is None:
+        raise GroupwiseError("beta above 0 needs ref_logps=..., the reference policy's log-probs.")
+    if options.has_entropy_bonus and inputs.entropies is None:
+        raise GroupwiseError("The entropy bonus needs entropies=..., with their gradient.")
+    if options.sampler_correction_mode is not None and inputs.sampling_logps is None:
+        raise GroupwiseError("sampler_correction_mode needs sampling_logps=..., the sampler's log-probs.")
+    if options.aggregation == "constant" and options.max_completion_length is None:
+        raise GroupwiseError("aggregation='constant' (dr_grpo) divides by max_completion_length. Set that option.")

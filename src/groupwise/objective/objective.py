@@ -1,0 +1,162 @@
+"""`Objective`: the public face of the loss and the advantages."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from groupwise.checks import one_of
+from groupwise.errors import GroupwiseError, unknown_name, warn
+from groupwise.objective.advantages import AdvantageRule, Advantages, Table
+from groupwise.objective.estimators import ESTIMATORS
+from groupwise.objective.inputs import check_shape, checked_mask, clean_inputs, selected
+from groupwise.objective.loss import Loss, compute_loss
+from groupwise.objective.options import LossOptions
+from groupwise.objective.plan import Plan, plan_step
+from groupwise.objective.plugins import refuse_foreign
+from groupwise.objective.presets import PRESETS
+from groupwise.objective.regularisers import EntropyController
+from groupwise.objective.surrogates import SURROGATES
+from groupwise.objective.trl_names import options_from_trl
+
+
+class Objective:
+    """A policy-gradient loss made of independent parts. It needs no model and holds no state.
+
+    Masked positions are absent: nothing in them reaches loss, gradient or metrics. With a `plan`, any split of a
+    step's rows gives the same result. Every option, listed in docs/objective.md, reads back as an attribute.
+    """
+
+    def __init__(self, **options: Any) -> None:
+        self._loss = LossOptions(**{name: options[name] for name in LossOptions.names() if name in options})
+        self._rule = AdvantageRule(options)
+        surrogate = SURROGATES[self._loss.surrogate]
+        self._parameters = surrogate.parameters(options)
+        for name in options:
+            if name not in self.options:
+                refuse_foreign("surrogate", SURROGATES, self._loss.surrogate, name)
+                refuse_foreign("advantage_estimator", ESTIMATORS, self._rule.settings.advantage_estimator, name)
+                raise unknown_name("objective option", name, self.options)
+        if surrogate.check_together:
+            surrogate.check_together(self._parameters)
+
+    @classmethod
+    def preset(cls, name: str, /, **options: Any) -> "Objective":
+        """The named algorithm, with any option changed."""
+        name = one_of(PRESETS)("preset", name)
+        defaults = dict(PRESETS[name])
+        # A part that the user swaps out takes its parameters with it.
+        for part, registry in (("surrogate", SURROGATES), ("advantage_estimator", ESTIMATORS)):
+            own = defaults.get(part, "group_relative")
+            if str(options.get(part, own)).lower() != own:
+                defaults = {key: value for key, value in defaults.items() if key not in registry[own].defaults}
+        if str(options.get("surrogate")).lower() == "reinforce":
+            del defaults["importance_sampling_level"]
+        objective = cls(**defaults | options)
+        if name == "luspo" and objective._loss.importance_sampling_level == "token":
+            warn("LUSPO at token level is not the paper's setting, which is importance_sampling_level='sequence'.")
+        return objective
+
+    @classmethod
+    def from_trl(cls, config: Any) -> "Objective":
+        """From a `GRPOConfig`, or a dict with its names. What it omits gets TRL's default."""
+        loss_type, options = options_from_trl(config)
+        return cls.preset(loss_type, **options)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Every option with its value. `Objective(**objective.options)` is the same objective."""
+        return asdict(self._loss) | self._parameters | self._rule.options
+
+    def advantages(
+        self,
+        rewards: Table,
+        group_ids: Table,
+        *,
+        names: Sequence[str] | None = None,
+        turn_rewards: Table | None = None,
+        turn_ids: Tensor | None = None,
+        kl: Tensor | None = None,
+    ) -> Advantages:
+        """`compute_advantages` with this objective's options.
+
+        `kl` is for `use_kl_in_reward`: (B,), each row's sum of old minus reference log-probs.
+        """
+        if self._loss.use_kl_in_reward != (kl is not None):
+            raise GroupwiseError("use_kl_in_reward and kl=... go together. Give both, or neither.")
+        penalty = None
+        if kl is not None:
+            penalty = self._loss.beta, selected("kl", kl, torch.ones(len(rewards), dtype=torch.bool), torch.float64)
+        return self._rule(
+            rewards, group_ids, names=names, turn_rewards=turn_rewards, turn_ids=turn_ids, penalty=penalty
+        )
+
+    def loss_mask(self, mask: Tensor, truncated: Tensor) -> Tensor:
+        """A new mask, without the `truncated` (B,) rows if `mask_truncated_completions` is on."""
+        mask = checked_mask(mask)
+        check_shape("truncated", truncated, mask.shape[:1])
+        return mask & ~(truncated.to(mask.device).bool()[:, None] & self._loss.mask_truncated_completions)
+
+    def plan(self, mask: Tensor, *, entropies: Tensor | None = None) -> Plan:
+        """Fix a whole step's counts and entropy filter. Then pass `plan[rows]` with each part."""
+        return plan_step(self._loss, mask, entropies)
+
+    def entropy_controller(self) -> EntropyController:
+        """Fresh state for `use_adaptive_entropy`. Pass it to each call, and `update` it after each step."""
+        return EntropyController(self._loss, self._loss.entropy_coef)
+
+    def __call__(
+        self,
+        *,
+        logps: Tensor,
+        mask: Tensor,
+        advantages: Tensor,
+        old_logps: Tensor | None = None,
+        ref_logps: Tensor | None = None,
+        entropies: Tensor | None = None,
+        sampling_logps: Tensor | None = None,
+        is_weights: Tensor | None = None,
+        plan: Plan | None = None,
+        controller: EntropyController | None = None,
+    ) -> Loss:
+        """The loss of a step, or of one part of it.
+
+        `advantages` and `is_weights` are (B,) or (B, T); every other tensor is (B, T). Without `old_logps` the
+        ratio is 1. A NaN in `sampling_logps` marks a token that the sampler could not score.
+        """
+        if controller is None and self._loss.use_adaptive_entropy:
+            raise GroupwiseError(
+                "use_adaptive_entropy has state. Pass controller=objective.entropy_controller(), "
+                "and call its update(stats) after each step."
+            )
+        inputs = clean_inputs(
+            logps=logps,
+            mask=mask,
+            advantages=advantages,
+            old_logps=old_logps,
+            ref_logps=ref_logps,
+            entropies=entropies,
+            sampling_logps=sampling_logps,
+            is_weights=is_weights,
+        )
+        if plan is None:
+            plan = self.plan(inputs.mask, entropies=inputs.entropies)
+        return compute_loss(inputs, plan, self._loss, self._parameters, controller or self.entropy_controller())
+
+    def __getattr__(self, name: str) -> Any:
+        if not name.startswith("_") and name in self.options:
+            return self.options[name]
+        raise AttributeError(f"Objective has no attribute {name!r}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_"):
+            raise AttributeError(f"An Objective does not change. Make another with {name}={value!r}.")
+        super().__setattr__(name, value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Objective) and self.options == other.options
+
+    def __repr__(self) -> str:
+        return f"Objective({', '.join(f'{name}={value!r}' for name, value in self.options.items())})"

@@ -1,0 +1,1 @@
+"""A transformers model as a function from token rows to log-probs."""

@@ -1,0 +1,155 @@
+"""Two ways to score completions with a model: on the prefix tree, and on plain padded rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from groupwise.policy.attention import TreeAttention, our_attention, run_backbone
+from groupwise.policy.decoding import TreeDecoding
+from groupwise.policy.head import Head
+from groupwise.policy.tree import PrefixTree, TokenIds, shared_length
+
+
+class Row(NamedTuple):
+    prompt: TokenIds
+    completion: TokenIds
+
+    @property
+    def inputs(self) -> TokenIds:
+        """The last token predicts nothing, so it needs no forward pass."""
+        return self.prompt + self.completion[:-1]
+
+
+@dataclass
+class Policy(ABC):
+    """The model stays in eval mode throughout: with dropout, an unchanged policy would not have a ratio of 1."""
+
+    model: PreTrainedModel
+
+    def score(self, rows: Sequence[Row], temperature: float, *, checkpointing: bool = False) -> tuple[Tensor, Tensor]:
+        """Log-probs and entropies of the completions' tokens, each (rows, longest completion) with 0 past the end."""
+        self.model.eval()
+        with self._checkpointed_layers() if checkpointing and torch.is_grad_enabled() else nullcontext():
+            flat = self._score(rows, temperature)
+        lengths = torch.tensor([len(row.completion) for row in rows])
+        mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
+        logps, entropies = (values.new_zeros(mask.shape).masked_scatter(mask, values) for values in flat)
+        return logps, entropies
+
+    @abstractmethod
+    def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
+        """Row numbers of micro-batches that each compute at most `token_budget` tokens, or hold a single row."""
+
+    @abstractmethod
+    def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        """As `score`, but one row's tokens after another's."""
+
+    def _attention(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @property
+    def layers(self) -> list[GradientCheckpointingLayer]:
+        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+    @contextmanager
+    def _checkpointed_layers(self) -> Iterator[None]:
+        """transformers' own switch works only in train mode, which would also turn dropout on."""
+
+        def checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
+            def replayable(*args: Any, **kwargs: Any) -> Any:
+                with self._attention():  # the replay happens in the backward pass, after `score` has returned
+                    return forward(*args, **kwargs)
+
+            return lambda *args, **kwargs: checkpoint(replayable, *args, use_reentrant=False, **kwargs)
+
+        overrides = {layer: vars(layer).get("forward") for layer in self.layers}
+        for layer in overrides:
+            layer.forward = checkpointed(layer.forward)
+        try:
+            yield
+        finally:
+            for layer, override in overrides.items():
+                del layer.forward
+                if override is not None:
+                    layer.forward = override
+
+
+@dataclass
+class TreePolicy(Policy):
+    """Computes each distinct prefix once, whether rows share a system prompt, a prompt or a completion's start."""
+
+    head: Head
+    cache_bytes_per_token: int = 0
+
+    def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
+        parts: list[list[int]] = []
+        used, last = 0, rows[0].inputs if rows else ()
+        for _, members in groupby(sorted(range(len(rows)), key=rows.__getitem__), lambda index: rows[index].prompt):
+            group = list(members)
+            inputs = [rows[index].inputs for index in group]
+            costs = [
+                len(row) - shared_length(before, row) for before, row in zip([last, *inputs], inputs, strict=False)
+            ]
+            # A group that would fit on its own is not cut in two, since each half would compute the prompt.
+            starts_afresh = used + sum(costs) > token_budget >= len(inputs[0]) + sum(costs[1:])
+            for index, row, cost in zip(group, inputs, costs, strict=True):
+                if not parts or starts_afresh or used + cost > token_budget:
+                    parts.append([])
+                    used, cost, starts_afresh = 0, len(row), False
+                parts[-1].append(index)
+                used, last = used + cost, row
+        return parts
+
+    def decode(self, prompts: Sequence[TokenIds], max_branches: int, max_steps: int) -> TreeDecoding:
+        self.model.eval()
+        return TreeDecoding(self.model, self.head, prompts, max_branches, max_steps)
+
+    def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        tree = PrefixTree.of([row.inputs for row in rows])
+        hidden = run_backbone(self.model, tree.token_ids, tree.positions, TreeAttention(tree, self.model.device))
+        nodes = torch.cat([path[len(row.prompt) - 1 :] for row, path in zip(rows, tree.paths, strict=True)])
+        targets = torch.tensor([token for row in rows for token in row.completion])
+        return self.head.score(hidden, nodes, targets, temperature)
+
+    def _attention(self) -> AbstractContextManager[None]:
+        return our_attention(self.model)
+
+
+@dataclass
+class PlainPolicy(Policy):
+    """The model's own forward pass. Padding goes on the right, where no causal model can see it."""
+
+    reason: str = ""
+
+    def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
+        lengths = [len(row.inputs) for row in rows]
+        parts: list[list[int]] = []
+        for index in sorted(range(len(rows)), key=lengths.__getitem__):
+            if not parts or (len(parts[-1]) + 1) * lengths[index] > token_budget:
+                parts.append([])
+            parts[-1].append(index)
+        return parts
+
+    def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        device = self.model.device
+        token_ids = pad_sequence([torch.tensor(row.inputs) for row in rows], batch_first=True).to(device)
+        starts, stops = torch.tensor([(len(row.prompt) - 1, len(row.inputs)) for row in rows], device=device).T[
+            ..., None
+        ]
+        positions = torch.arange(token_ids.shape[1], device=device)
+        logits = self.model(input_ids=token_ids, attention_mask=(positions < stops).long(), use_cache=False).logits
+        logits = logits[(starts <= positions) & (positions < stops)]
+        logps = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
+        targets = torch.tensor([token for row in rows for token in row.completion], device=device)
+        entropies = -(logps.exp() * logps.clamp(min=torch.finfo(logps.dtype).min)).sum(-1)
+        return logps.gather(1, targets[:, None])[:, 0], entropies

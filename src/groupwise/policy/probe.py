@@ -1,0 +1,80 @@
+"""The load-time check: a model gets the tree path only if that reproduces its own forward pass."""
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from groupwise.policy.attention import TreeAttention, UnsupportedModel, run_backbone
+from groupwise.policy.head import Head
+from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
+from groupwise.policy.tree import PrefixTree
+
+_TOLERANCE = 1e-3  # of the logits' standard deviation
+
+
+def choose_policy(model: PreTrainedModel) -> Policy:
+    """A `TreePolicy` where that is right, and otherwise a `PlainPolicy` with the reason."""
+    model.eval()
+    try:
+        with torch.no_grad():
+            return _checked_tree_policy(model)
+    except UnsupportedModel as reason:
+        return PlainPolicy(model, str(reason))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a model that was not written for a packed row can fail in any way
+        return PlainPolicy(model, f"it raised {type(error).__name__} on a packed row")
+
+
+def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if others := sorted(set(layer_types) - {"full_attention", "sliding_attention"}):
+        raise UnsupportedModel(f"it has {' and '.join(others)} layers, which would carry state between branches")
+    policy = TreePolicy(model, _measured_head(model))
+
+    # Two prompts with a common start, one of which forks.
+    vocabulary = min(policy.head.layer.out_features, 1000)
+    a, b, c, d, e, f, g, h, i = (torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0)).repeat(9))[
+        :9
+    ].tolist()
+    sequences = [(a, b, c, d, e, f), (a, b, c, d, g, h), (a, b, i, g, e, d)]
+    expected = model(input_ids=torch.tensor(sequences, device=model.device), use_cache=False).logits
+
+    tree = PrefixTree.of(sequences)
+    hidden = run_backbone(model, tree.token_ids, tree.positions, TreeAttention(tree, model.device))
+    _compare(policy.head.logits(hidden)[torch.stack(tree.paths)], expected, "on a packed row")
+
+    decoding = policy.decode([(a, b, c, d), (a, b, i, g)], max_branches=3, max_steps=2)
+    decoding.advance([0, 0, 1], [e, g, e])
+    decoding.advance([0, 1, 2], [f, h, d])
+    _compare(decoding.logits, expected[:, -1], "with a shared cache")
+    policy.cache_bytes_per_token = decoding.bytes_per_token
+    return policy
+
+
+def _measured_head(model: PreTrainedModel) -> Head:
+    """Finds what the model does after its last linear layer, by putting known values there.
+
+    Real logits may be too small to show a cap that would bind later in training.
+    """
+    layer = model.get_output_embeddings()
+    if type(layer) is not nn.Linear or model.base_model is model:
+        raise UnsupportedModel("its output head is not a plain linear layer")
+    tiny = 2.0**-20  # where any cap is linear
+    planted = torch.linspace(-500, 500, layer.out_features).to(layer.weight)
+    planted[0] = tiny
+    with layer.register_forward_hook(lambda _layer, _inputs, output: planted.expand_as(output).clone()):
+        logits = model(input_ids=torch.ones(1, 1, dtype=torch.long, device=model.device), use_cache=False).logits[0, 0]
+    softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    head = Head(layer, float(logits[0]) / tiny, softcap or None)
+    if logits.shape != planted.shape or not torch.allclose(
+        head.finish(planted), logits.to(planted), rtol=1e-5, atol=1e-5
+    ):
+        raise UnsupportedModel("it changes its logits after the output head in a way we do not know")
+    return head
+
+
+def _compare(ours: Tensor, theirs: Tensor, where: str) -> None:
+    gap = (ours - theirs).abs().max()
+    if not gap <= _TOLERANCE * theirs.std():
+        raise UnsupportedModel(f"its logits {where} differ from its own by {gap:.1e}")

@@ -1,0 +1,75 @@
+"""The prefix tree: token sequences packed into one row in which every distinct prefix appears once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+TokenIds = tuple[int, ...]
+
+_MIN_BLOCK = 128
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    """Consecutive nodes that attend in one call, and every node that any of them can see."""
+
+    queries: slice
+    keys: Tensor
+
+
+@dataclass(frozen=True, slots=True)
+class PrefixTree:
+    """Nodes are in depth-first order, so node k is on the path of node q exactly when k <= q < ends[k]."""
+
+    token_ids: Tensor  # (nodes,)
+    positions: Tensor  # (nodes,): depth along the node's own path
+    ends: Tensor  # (nodes,): one past the node's last descendant
+    paths: list[Tensor]  # for each sequence, in the order given: its nodes
+
+    @classmethod
+    def of(cls, sequences: Sequence[TokenIds]) -> "PrefixTree":
+        token_ids: list[int] = []
+        paths = [torch.empty(0, dtype=torch.long)] * len(sequences)
+        previous: TokenIds = ()
+        path = paths[0]
+        # In sorted order, a sequence shares no more with any earlier one than with the one just before it.
+        order = sorted(range(len(sequences)), key=sequences.__getitem__)
+        for index in order:
+            shared = shared_length(previous, sequences[index])
+            previous, first_new = sequences[index], len(token_ids)
+            token_ids += previous[shared:]
+            paths[index] = path = torch.cat([path[:shared], torch.arange(first_new, len(token_ids))])
+        positions, ends = torch.empty(2, len(token_ids), dtype=torch.long)
+        for index in order:
+            path = paths[index]
+            positions[path], ends[path] = torch.arange(len(path)), path[-1] + 1
+        return cls(torch.tensor(token_ids), positions, ends, paths)
+
+    def __len__(self) -> int:
+        return len(self.token_ids)
+
+    def blocks(self) -> list[Block]:
+        """A block sees only its own nodes and the ancestors of its first one."""
+        blocks, start = [], 0
+        while start < len(self):
+            # Deep blocks are longer, so that the keys copied for a path stay a fixed multiple of its length.
+            stop = min(start + max(_MIN_BLOCK, int(self.positions[start]) // 4), len(self))
+            ancestors = (self.ends[:start] > start).nonzero()[:, 0]
+            blocks.append(Block(slice(start, stop), torch.cat([ancestors, torch.arange(start, stop)])))
+            start = stop
+        return blocks
+
+    def visible(self, block: Block, window: int | None) -> Tensor:
+        """(queries, keys). A sliding window counts positions, not offsets in the packed row."""
+        queries, keys = torch.arange(block.queries.start, block.queries.stop)[:, None], block.keys
+        visible = (keys <= queries) & (queries < self.ends[keys])
+        if window is not None:
+            visible &= self.positions[queries] - self.positions[keys] < window
+        return visible
+
+
+def shared_length(first: TokenIds, second: TokenIds) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

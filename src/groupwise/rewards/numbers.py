@@ -1,0 +1,31 @@
+"""Rewards that read a number out of text."""
+
+import re
+from decimal import Decimal
+from fractions import Fraction
+
+# A minus sign after a word or bracket is a subtraction or a range.
+_NUMBER = re.compile(
+    r"(?P<minus>(?<![\w)])[-\N{MINUS SIGN}]\$?)?"
+    r"(?P<digits>(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:/(?P<divisor>[1-9]\d*))?"
+)
+
+
+def final_number(completion: str, answer: str | float) -> float | None:
+    """1 if the completion's last number equals the answer's, else 0. None if the answer holds no number.
+
+    "$1,200.00" is 1200 and "3/4" is 0.75. The answer may be a number or a worked solution, as in GSM8K.
+    """
+    expected = _last_number(format(Decimal(repr(answer)), "f") if type(answer) is float else str(answer))
+    return None if expected is None else float(_last_number(completion) == expected)
+
+
+def _last_number(text: str) -> Fraction | None:
+    matches = list(_NUMBER.finditer(text))
+    if not matches:
+        return None
+    last = matches[-1]
+    # Through Decimal, since int() refuses the endless digits that a model can write.
+    value = Fraction(Decimal(last["digits"].replace(",", ""))) / Fraction(Decimal(last["divisor"] or 1))
+    return -value if last["minus"] else value

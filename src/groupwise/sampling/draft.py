@@ -1,0 +1,65 @@
+"""A completion while it is being written, and the rules that end it."""
+
+from dataclasses import dataclass, field
+from random import Random
+
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from groupwise.sampling.settings import SamplingSettings
+from groupwise.types import FinishReason, Prompt, Rollout
+
+
+def declared_stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
+    """Chat models often end a turn with an id that only their generation config names."""
+    ids: set[int] = set()
+    for source in (tokenizer, model.generation_config, model.config.get_text_config()):
+        declared = getattr(source, "eos_token_id", None)
+        ids.update([declared] if isinstance(declared, int) else declared or ())
+    return ids
+
+
+class StopRule:
+    def __init__(self, settings: SamplingSettings, declared_ids: set[int], tokenizer: PreTrainedTokenizerBase) -> None:
+        self._settings, self._tokenizer = settings, tokenizer
+        self._ids = declared_ids | set(settings.stop_token_ids)
+        # A token has at least one byte. One more is read, since some tokenizers drop the first one's leading space.
+        self._tail = max((len(string.encode()) for string in settings.stop_strings), default=0) + 1
+
+    def finish_reason(self, token_ids: list[int]) -> FinishReason | None:
+        if token_ids[-1] in self._ids:
+            return "stop"
+        if self._settings.stop_strings and self._end_of_stop_string(self._decode(token_ids[-self._tail :])):
+            return "stop"
+        return "length" if len(token_ids) == self._settings.max_new_tokens else None
+
+    def text(self, token_ids: list[int]) -> str:
+        """Special tokens stay, since answer tags may be among them. So does a stop string, but nothing after it."""
+        text = self._decode(token_ids[:-1] if token_ids[-1] in self._ids else token_ids)
+        return text[: self._end_of_stop_string(text)]
+
+    def _end_of_stop_string(self, text: str) -> int | None:
+        strings = self._settings.stop_strings
+        return min((text.index(string) + len(string) for string in strings if string in text), default=None)
+
+    def _decode(self, token_ids: list[int]) -> str:
+        return self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+@dataclass(slots=True)
+class Draft:
+    prompt: Prompt
+    random: Random  # its own stream, so that its draws do not depend on what else is in the batch
+    stop: StopRule
+    token_ids: list[int] = field(default_factory=list)
+    logps: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def append(self, token: int, logp: float) -> None:
+        self.token_ids.append(token)
+        self.logps.append(logp)
+        self.finish_reason = self.stop.finish_reason(self.token_ids)
+
+    def rollout(self, policy_version: int) -> Rollout:
+        assert self.finish_reason is not None
+        text = self.stop.text(self.token_ids)
+        return Rollout(tuple(self.token_ids), tuple(self.logps), text, self.finish_reason, policy_version)

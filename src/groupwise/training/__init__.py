@@ -1,0 +1,1 @@
+"""The one loop: sample, score, weigh, update, log."""

@@ -1,0 +1,64 @@
+"""`TrainConfig`: everything about a run but the model, the data, the rewards and the objective."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from groupwise.checks import flag, mapping, number, one_of, option, optional, text, whole
+from groupwise.errors import GroupwiseError
+from groupwise.sampling.settings import SamplingSettings
+
+
+def _folder(name: str, value: Any) -> str:
+    return text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(SamplingSettings):
+    """The settings of a run, the sampler's among them. docs/training.md describes each."""
+
+    steps: int = option(100, whole(at_least=1))  # optimizer steps
+    prompts_per_batch: int = option(8, whole(at_least=1))
+    group_size: int = option(8, whole(at_least=1))
+    steps_per_generation: int = option(1, whole(at_least=1))  # updates that share out one rollout batch
+    num_iterations: int = option(1, whole(at_least=1))  # passes over it
+    seed: int = option(0, whole(at_least=0))
+
+    learning_rate: float = option(1e-6, number(at_least=0))
+    lr_scheduler_type: str = option("linear", one_of(("constant", "linear", "cosine")))
+    warmup_steps: int = option(0, whole(at_least=0))
+    weight_decay: float = option(0.0, number(at_least=0))
+    adam_beta1: float = option(0.9, number(at_least=0, below=1))
+    adam_beta2: float = option(0.999, number(at_least=0, below=1))
+    adam_epsilon: float = option(1e-8, number(above=0))
+    max_grad_norm: float | None = option(1.0, optional(number(at_least=0)))  # None or 0: no clipping
+
+    prompt_column: str = option("prompt", text)
+    system_prompt: str | None = option(None, optional(text))
+    use_chat_template: bool = option(False, flag)  # makes a plain-text prompt a user's message
+    chat_template_kwargs: dict[str, Any] | None = option(None, optional(mapping))
+    max_prompt_length: int | None = option(None, optional(whole(at_least=1)))
+    shuffle_dataset: bool | None = option(None, optional(flag))  # None: all but streams
+    check_rewards: bool = option(True, flag)
+
+    token_budget: int | None = option(None, optional(whole(at_least=1)))  # None: to fit the device
+    gradient_checkpointing: bool | None = option(None, optional(flag))  # None: for a row past the budget
+    device: str | None = option(None, optional(text))
+    output_dir: str | None = option(None, optional(_folder))
+    progress: bool = option(True, flag)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature == 0:
+            raise GroupwiseError(
+                "temperature must be above 0 for training, or a group's completions are all the same. "
+                "For greedy answers, use evaluate(..., temperature=0)."
+            )
+        if self.steps_per_generation > (rows := self.prompts_per_batch * self.group_size):
+            raise GroupwiseError(
+                f"steps_per_generation={self.steps_per_generation} cannot share out {rows} completions. "
+                "Lower it, or raise prompts_per_batch."
+            )
+
+    def sampling(self, **changes: Any) -> SamplingSettings:
+        return SamplingSettings(**{name: getattr(self, name) for name in SamplingSettings.names()} | changes)

@@ -1,0 +1,136 @@
+"""From a scored rollout batch to new weights, in micro-batches that change nothing but speed and memory."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+
+import torch
+from torch import Tensor
+
+from groupwise.objective.advantages import Advantages
+from groupwise.objective.loss import Loss
+from groupwise.objective.objective import Objective
+from groupwise.objective.options import LossOptions
+from groupwise.objective.plan import Plan
+from groupwise.objective.stats import Stats
+from groupwise.objective.surrogates import SURROGATES
+from groupwise.policy.device import default_token_budget
+from groupwise.policy.policies import Policy
+from groupwise.training.batch import Batch
+from groupwise.training.config import TrainConfig
+from groupwise.training.optimizer import Optimizer
+from groupwise.types import Scores
+
+
+class Learner:
+    def __init__(self, policy: Policy, objective: Objective, config: TrainConfig) -> None:
+        self._policy, self._objective, self._config = policy, objective, config
+        self._options = LossOptions(**{name: objective.options[name] for name in LossOptions.names()})
+        self._optimizer = Optimizer(policy.model, config)
+        self._controller = objective.entropy_controller()
+        self.token_budget = config.token_budget or default_token_budget(policy)
+        self.reference = deepcopy(policy) if self._options.beta > 0 else None
+        if self.reference is not None:
+            self.reference.model.requires_grad_(False).zero_grad()
+
+    def prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> Advantages:
+        """Fix what all of the batch's `updates` share: advantages, and old and reference log-probs."""
+        used = sorted({row for rows in updates for row in rows})
+        kl = None
+        if self._options.use_kl_in_reward:
+            used = list(range(len(batch.rows)))
+            batch.old_logps = self._measure(self._policy, batch, used)[0]
+        if self.reference is not None:
+            batch.ref_logps = self._measure(
+                self.reference, batch, batch.live(used) if self._options.kl_in_loss else used
+            )[0]
+            if self._options.use_kl_in_reward:
+                kl = torch.where(batch.written, batch.old_logps - batch.ref_logps, 0).sum(1)
+        weighed = self._objective.advantages(scores.rows(), batch.group_ids, names=list(scores.by_reward), kl=kl)
+        batch.advantages = weighed.advantages
+
+        if kl is None:
+            # The first update's own forward pass gives the old log-probs of its rows.
+            later = self._rows_to_score(batch, sorted(set(used) - set(updates[0])))
+            batch.old_logps = self._measure(self._policy, batch, later)[0]
+        return weighed
+
+    def update(self, batch: Batch, rows: list[int]) -> dict[str, float]:
+        """One optimizer step on `rows`, and its metrics."""
+        live, scored = batch.live(rows), self._rows_to_score(batch, rows)
+        trained = [row for row in scored if batch.advantages[row] != 0] if self._zero_advantage_is_inert else scored
+        self._optimizer.clear_gradients()
+        stats = self._accumulate(batch, rows, trained, watched=sorted(set(scored) - set(trained)))
+        self._controller.update(stats)
+        skipped = {"frac_rows_skipped": (len(live) - len(trained)) / max(len(live), 1)}
+        return stats.metrics | self._optimizer.step() | skipped
+
+    def _accumulate(self, batch: Batch, rows: list[int], trained: list[int], watched: list[int]) -> Stats:
+        """Add up the gradient of the `trained` rows. `watched` rows have none, but their entropies count."""
+        parts = self._micro_batches(batch, trained)
+        # The entropy filter is fixed for the whole step before any backward pass. The first part's real pass serves.
+        unseen = [row for part in parts[1:] for row in part] if self._options.filters_by_entropy else []
+        logps, entropies = self._measure(self._policy, batch, watched + unseen)
+        step_mask = torch.zeros_like(batch.mask)
+        step_mask[rows] = batch.mask[rows]
+
+        stats, plan = Stats(), None
+        for part in parts:
+            part_logps, part_entropies = self._forward(batch, part)
+            if plan is None:
+                entropies[part, : part_entropies.shape[1]] = part_entropies.detach().cpu().double()
+                plan = self._objective.plan(step_mask, entropies=entropies)
+            result = self._loss(batch, part, plan, part_logps, part_entropies)
+            result.loss.backward()
+            stats += result.stats
+        plan = plan or self._objective.plan(step_mask, entropies=entropies)
+        # Made even for no rows, so that every step reports the same metrics.
+        return stats + self._loss(batch, watched, plan, logps[watched], entropies[watched]).stats
+
+    def _forward(self, batch: Batch, part: list[int]) -> tuple[Tensor, Tensor]:
+        rows, checkpointing = [batch.rows[row] for row in part], self._config.gradient_checkpointing
+        if checkpointing is None:
+            switched_on = any(layer.gradient_checkpointing for layer in self._policy.layers)
+            checkpointing = switched_on or len(rows[0].inputs) > self.token_budget
+        return self._policy.score(rows, self._config.temperature, checkpointing=checkpointing)
+
+    def _loss(self, batch: Batch, part: list[int], plan: Plan, logps: Tensor, entropies: Tensor) -> Loss:
+        columns = slice(logps.shape[1])
+        known = batch.old_logps[part, columns]
+        batch.old_logps[part, columns] = old_logps = torch.where(known.isnan(), logps.detach().cpu(), known)
+        return self._objective(
+            logps=logps,
+            mask=batch.mask[part, columns],
+            advantages=batch.advantages[part],
+            old_logps=old_logps,
+            ref_logps=None if batch.ref_logps is None else batch.ref_logps[part, columns],
+            entropies=entropies,
+            sampling_logps=batch.sampling_logps[part, columns],
+            plan=plan[part],
+            controller=self._controller,
+        )
+
+    @torch.no_grad()
+    def _measure(self, policy: Policy, batch: Batch, rows: list[int]) -> tuple[Tensor, Tensor]:
+        """Log-probs and entropies in the batch's shape, with NaN outside `rows`."""
+        tables = torch.full((2, *batch.mask.shape), torch.nan, dtype=torch.float64)
+        for part in self._micro_batches(batch, rows):
+            values = torch.stack(policy.score([batch.rows[row] for row in part], self._config.temperature))
+            tables[:, part, : values.shape[-1]] = values.cpu().double()
+        return tables[0], tables[1]
+
+    def _micro_batches(self, batch: Batch, rows: list[int]) -> list[list[int]]:
+        parts = self._policy.split([batch.rows[row] for row in rows], self.token_budget)
+        return [[rows[index] for index in part] for part in parts]
+
+    def _rows_to_score(self, batch: Batch, rows: list[int]) -> list[int]:
+        """Those that need a forward pass, with or without a gradient."""
+        needs_all_entropies = self._options.filters_by_entropy or self._options.use_adaptive_entropy
+        if needs_all_entropies or not self._zero_advantage_is_inert:
+            return batch.live(rows)
+        return [row for row in batch.live(rows) if batch.advantages[row] != 0]
+
+    @property
+    def _zero_advantage_is_inert(self) -> bool:
+        """Whether such a row adds nothing to this step's loss. Nothing is assumed about a user's surrogate."""
+        built_in = SURROGATES[self._options.surrogate].built_in
+        return built_in and not self._options.kl_in_loss and self._controller.alpha == 0

@@ -1,0 +1,46 @@
+"""AdamW with its schedule, gradient clipping, and the guard that keeps a non-finite gradient from the weights."""
+
+import torch
+from torch import nn
+from transformers import get_scheduler
+
+from groupwise.errors import warn
+from groupwise.training.config import TrainConfig
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, config: TrainConfig) -> None:
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self._max_norm = config.max_grad_norm
+        matrices, others = ([p for p in self._parameters if (p.ndim > 1) == matrix] for matrix in (True, False))
+        self._adamw = torch.optim.AdamW(
+            [{"params": matrices}, {"params": others, "weight_decay": 0.0}],  # norms and biases do not decay
+            lr=config.learning_rate,
+            betas=(config.adam_beta1, config.adam_beta2),
+            eps=config.adam_epsilon,
+            weight_decay=config.weight_decay,
+            fused=True,
+        )
+        name = "constant_with_warmup" if config.lr_scheduler_type == "constant" else config.lr_scheduler_type
+        self._schedule = get_scheduler(name, self._adamw, config.warmup_steps, config.steps)
+
+    def clear_gradients(self) -> None:
+        self._adamw.zero_grad()
+
+    def step(self) -> dict[str, float]:
+        norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
+        metrics = {"grad_norm": norm.item(), "learning_rate": self._schedule.get_last_lr()[0]}
+        if norm.isfinite():
+            if self._max_norm and norm > self._max_norm:
+                nn.utils.clip_grads_with_norm_(self._parameters, self._max_norm, norm)
+            # AdamW passes over a missing gradient, but a skipped row stands for a gradient of 0: momentum must act.
+            for parameter in self._parameters:
+                if parameter.grad is None:
+                    parameter.grad = torch.zeros_like(parameter)
+        else:
+            warn("A step's gradient was not finite, so the weights were left alone. grad_norm shows which.")
+            self.clear_gradients()
+        self._adamw.step()
+        self._schedule.step()
+        self.clear_gradients()
+        return metrics

@@ -1,0 +1,169 @@
+"""`Trainer`: a model, prompts and rewards in, a better model out."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from groupwise.checks import number, whole
+from groupwise.errors import GroupwiseError, unknown_name, warn
+from groupwise.objective.objective import Objective
+from groupwise.policy.device import keep_freed_memory, pick_device
+from groupwise.policy.loading import ModelSource, quiet_transformers
+from groupwise.policy.probe import choose_policy
+from groupwise.reporting.lengths import length_metrics
+from groupwise.reporting.progress import Progress
+from groupwise.reporting.run_folder import RunFolder
+from groupwise.rewards.scoring import Scorer, TrainerState
+from groupwise.training import setup
+from groupwise.training.batch import Batch
+from groupwise.training.config import TrainConfig
+from groupwise.training.evaluation import summarise
+from groupwise.training.learner import Learner
+from groupwise.types import Group, Scores
+
+Metrics = dict[str, float]
+
+
+class Trainer:
+    """Trains `model` in place. Every argument is checked before the weights are loaded.
+
+    Args:
+        model: a hub id, a folder, or a loaded transformers model together with `tokenizer`.
+        data: a JSON Lines or JSON file, a list of dicts, a `datasets.Dataset` or any iterable of rows.
+        rewards: functions that score completions. Each receives, by keyword, what it names.
+        objective: an `Objective`, or the name of a preset.
+        callbacks: functions that receive each step's metrics.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        data: Any,
+        rewards: Callable[..., Any] | Sequence[Callable[..., Any]],
+        *,
+        objective: Objective | str = "dapo",
+        config: TrainConfig | None = None,
+        tokenizer: Any = None,
+        callbacks: Sequence[Callable[[Metrics], object]] = (),
+    ) -> None:
+        self.config = config = TrainConfig() if config is None else config
+        if not isinstance(config, TrainConfig):
+            raise GroupwiseError(f"config must be a TrainConfig, not {type(config).__name__}.")
+        if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
+            raise GroupwiseError("callbacks must be a list of functions, each taking a step's metrics.")
+        self._callbacks, self._scorer = callbacks, Scorer(rewards)
+        self.objective = setup.fitted_objective(objective, config, self._scorer)
+        self._folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
+        self._source = source = ModelSource(model, tokenizer)
+        device = (config.device is None and source.device()) or pick_device(config.device)
+        self._feed = setup.make_feed(data, source, self._scorer, config, config, config.shuffle_dataset)
+        if config.check_rewards:
+            setup.try_rewards(self._scorer, self._feed.first, source, config)
+        setup.warn_of_biased_sampling(config)
+
+        self.model, self.tokenizer = source.load(device), source.tokenizer
+        keep_freed_memory()
+        policy = choose_policy(self.model)
+        self._sampler = setup.make_sampler(policy, source)
+        self._learner = Learner(policy, self.objective, config)
+        self._recipe = setup.resolved_recipe(source, data, self._scorer, self.objective, config)
+        self._progress = Progress(config.steps, shown=config.progress)
+        self._progress.say(setup.describe(source, policy, self._feed, config, self._learner.token_budget))
+
+        self.history: list[Metrics] = []
+        self._pending: deque[tuple[Batch, list[int], Metrics]] = deque()  # updates that the rollout batch still owes
+        self._tokens = 0
+
+    def train(self) -> list[Metrics]:
+        """Run the steps that are left of `config.steps`. Returns one dict of metrics for each step so far."""
+        with self._progress.running(len(self.history)):
+            while len(self.history) < self.config.steps:
+                started = perf_counter()
+                times = {"time/sampling": 0.0, "time/rewards": 0.0} if self._pending else self._collect()
+                if not self._pending:
+                    warn(f"The data ran out after {len(self.history)} of {self.config.steps} steps.")
+                    break
+                batch, rows, about_batch = self._pending[0]
+                about_update = self._learner.update(batch, rows)
+                self._pending.popleft()
+                elapsed = perf_counter() - started
+                times |= {"time/update": elapsed - sum(times.values()), "step_time": elapsed}
+                self._log({"step": len(self.history) + 1} | about_batch | about_update | times)
+        return list(self.history)
+
+    def evaluate(
+        self,
+        data: Any,
+        *,
+        samples: int = 1,
+        threshold: float = 1.0,
+        success_reward: str | None = None,
+        **sampling: Any,
+    ) -> Metrics:
+        """Mean rewards, `pass@1` and `pass@<samples>` on `data`. Training is the same with or without it.
+
+        A completion succeeds when its total reward, or the one that `success_reward` names, reaches `threshold`.
+        `sampling` overrides the config's sampler options; `temperature=0` is greedy.
+        """
+        threshold = number()("threshold", threshold)
+        if success_reward is not None and success_reward not in self._scorer.names:
+            raise unknown_name("success_reward", success_reward, self._scorer.names)
+        groups, scores = self._answer(data, whole(at_least=1)("samples", samples), **sampling)
+        weights = self.objective.reward_weights
+        summary = summarise(groups, scores, reward_weights=weights, threshold=threshold, success_reward=success_reward)
+        return summary | {"prompts": len(groups)}
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write the model and its tokenizer, for `from_pretrained`."""
+        path = Path(folder).expanduser()
+        path.mkdir(parents=True, exist_ok=True)  # save_pretrained only logs that a file is in the way
+        with quiet_transformers():
+            self.model.save_pretrained(path)
+        self.tokenizer.save_pretrained(path)
+
+    def _collect(self) -> Metrics:
+        """Sample, score and weigh the next rollout batch, and queue its updates. Returns the time taken."""
+        config, step, started = self.config, len(self.history), perf_counter()
+        if not (prompts := self._feed.take(config.prompts_per_batch)):
+            return {}
+        groups = self._sampler.sample(
+            prompts, config.group_size, config, seed=f"{config.seed}/{step}", policy_version=step
+        )
+        sampled = perf_counter()
+        scores = self._scorer(groups, TrainerState(step, config.steps))
+        scored = perf_counter()
+
+        batch = Batch.of(groups, self.objective)
+        if not batch.mask.any():
+            warn(
+                f"Every completion of a batch was cut off at max_new_tokens={config.max_new_tokens} and masked, so it "
+                "teaches nothing. Raise max_new_tokens, or set the objective's mask_truncated_completions to False."
+            )
+        updates = batch.updates(config.steps_per_generation, config.num_iterations)[: config.steps - step]
+        weighed = self._learner.prepare(batch, scores, updates)
+
+        self._tokens += sum(len(row.prompt) + len(row.completion) for row in batch.rows)
+        metrics = scores.metrics | weighed.metrics | length_metrics(groups) | self._feed.metrics
+        self._pending.extend((batch, rows, metrics | {"num_tokens": self._tokens}) for rows in updates)
+        if self._folder:
+            if step == 0:
+                self._folder.start(self._recipe)
+            self._folder.add_rollouts(groups, scores, weighed.advantages.tolist())
+        return {"time/sampling": sampled - started, "time/rewards": scored - sampled}
+
+    def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:
+        config, step, settings = self.config, len(self.history), self.config.sampling(**sampling)
+        prompts = list(setup.make_feed(data, self._source, self._scorer, config, settings, shuffle=False).one_pass)
+        groups = self._sampler.sample(prompts, samples, settings, seed=f"{config.seed}/evaluation", policy_version=step)
+        return groups, self._scorer(groups, TrainerState(step, config.steps))
+
+    def _log(self, metrics: Metrics) -> None:
+        self.history.append(metrics)
+        if self._folder:
+            self._folder.add_metrics(metrics)
+        self._progress.step(metrics)
+        for callback in self._callbacks:
+            callback(dict(metrics))
