@@ -1,0 +1,23 @@
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from groupwise.objective.estimators import ESTIMATORS
+from groupwise.objective.surrogates import SURROGATES
+from tests.tiny import SMOLLM
+
+
+@pytest.fixture
+def own_registries():
+    """Forgets what a test registers."""
+    before = [(registry, dict(registry)) for registry in (SURROGATES, ESTIMATORS)]
+    yield
+    for registry, entries in before:
+        registry.clear()
+        registry.update(entries)
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The model and its tokenizer. Tests must not change its weights."""
+    return AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32), AutoTokenizer.from_pretrained(SMOLLM)

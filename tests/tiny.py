@@ -1,0 +1,125 @@
+"""Tiny random models of real architectures, a real tokenizer of 48 tokens, and helpers around them."""
+
+import string
+
+import torch
+from tokenizers import Tokenizer, decoders, models, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from groupwise import TrainConfig, Trainer
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SPECIALS = ["<unk>", "<s>", "</s>", "<end>", "<answer>", "</answer>"]
+VOCABULARY = [*SPECIALS, *string.ascii_lowercase, *string.digits, *" \n.:?", "ab"]
+ID = {token: number for number, token in enumerate(VOCABULARY)}
+BOS, EOS, END = ID["<s>"], ID["</s>"], ID["<end>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{{ opening }}{% endif %}"
+)
+
+_COMMON = {
+    "vocab_size": len(VOCABULARY),
+    "hidden_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": EOS,
+    "initializer_range": 0.2,  # large enough for attention and positions to matter
+}
+_MODERN = {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 512}
+ON_THE_TREE = {
+    "llama": _MODERN,
+    "qwen3": _MODERN | {"tie_word_embeddings": True},
+    "gpt2": {"n_positions": 512},
+    "mistral": _MODERN | {"sliding_window": 5},
+    "gemma2": _MODERN | {"sliding_window": 5, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 2.0},
+    "granite": _MODERN | {"logits_scaling": 3.0},
+    "phi": _MODERN | {"num_key_value_heads": 4},
+    "gpt_oss": _MODERN | {"sliding_window": 5, "num_local_experts": 4, "num_experts_per_tok": 2},
+}
+ON_THE_FALLBACK = {
+    "lfm2": _MODERN | {"layer_types": ["conv", "full_attention"]},
+    "bloom": {},
+    "mamba": {"state_size": 4},
+}
+ARCHITECTURES = ON_THE_TREE | ON_THE_FALLBACK
+
+
+def tiny_model(kind="llama", seed=0, **changes):
+    """With eager attention, so that its own forward pass is as plain as can be."""
+    config = AutoConfig.for_model(kind, **_COMMON | ARCHITECTURES.get(kind, _MODERN) | changes)
+    with torch.random.fork_rng():
+        torch.manual_seed(seed)
+        return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def tiny_tokenizer(adds="<s> $A", chat_template=TEMPLATE):
+    """Its pad token is its EOS."""
+    backend = Tokenizer(models.BPE(ID, [("a", "b")], unk_token="<unk>"))
+    backend.decoder = decoders.Fuse()
+    backend.post_processor = processors.TemplateProcessing(adds, special_tokens=[("<s>", BOS), ("</s>", EOS)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        bos_token="<s>",
+        eos_token="</s>",
+        pad_token="</s>",
+        extra_special_tokens=SPECIALS[3:],
+        chat_template=chat_template,
+    )
+
+
+def rows(count=8):
+    return [{"prompt": f"say {'x' * (number % 4)}{number}:", "number": number} for number in range(count)]
+
+
+def vowels(completion):
+    return sum(map(completion.count, "aeiou")) + len(completion) / 100
+
+
+def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callbacks=(), **config):
+    defaults = {
+        "steps": 2,
+        "prompts_per_batch": 2,
+        "group_size": 4,
+        "max_new_tokens": 9,
+        "learning_rate": 1e-2,
+        "stop_token_ids": [ID[digit] for digit in string.digits[:6]],  # so that lengths differ
+        "progress": False,
+        "device": "cpu",
+    }
+    return Trainer(
+        tiny_model() if model is None else model,
+        rows() if data is None else data,
+        rewards,
+        objective=objective,
+        tokenizer=tiny_tokenizer(),
+        config=TrainConfig(**defaults | config),
+        callbacks=callbacks,
+    )
+
+
+def alone(model, prompt, completion, temperature=1.0):
+    """The plain twin of every scoring path: one row, the model's own forward pass, all the logits."""
+    logits = model(torch.tensor([[*prompt, *completion]]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+    logps = (logits / temperature).log_softmax(-1)
+    return logps[range(len(completion)), completion], -(logps.exp() * logps).sum(-1)
+
+
+def weights(model):
+    return torch.cat([parameter.detach().flatten() for parameter in model.parameters()])
+
+
+def take_gradients(model):
+    gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in model.named_parameters()}
+    model.zero_grad()
+    return gradients
+
+
+def assert_same_gradients(got, want, tolerance=1e-3):
+    """Each parameter's, relative to its norm. One that is 0 but for rounding is held to the scale of the rest."""
+    floor = 1e-4 * max(gradient.norm() for gradient in want.values())
+    assert floor > 0
+    for name, gradient in want.items():
+        assert (got[name] - gradient).norm() <= tolerance * max(gradient.norm(), floor * 10), name
