@@ -49,9 +49,7 @@ class Feed:
             self.one_pass = iter(self.prompts)
             self._endless = _epochs(self.prompts, shuffle is not False, seed)
             if self.too_long:
-                warn(
-                    f"Skipped {self.too_long} of {self.too_long + len(self.prompts)} prompts as too long. {self._advice}"
-                )
+                warn(f"Skipped {self.too_long} prompts as too long, and kept {len(self.prompts)}. {self._advice}")
 
     def take(self, size: int) -> list[Prompt]:
         """Fewer than `size` only when a stream has run out."""

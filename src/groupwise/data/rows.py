@@ -57,6 +57,6 @@ def _read_file(path: Path) -> Iterator[tuple[str, Any]]:
             value, position = decoder.raw_decode(text, position)
         except json.JSONDecodeError as error:
             raise GroupwiseError(
-                f"{path}, line {error.lineno} is not valid JSON: {error.msg.removesuffix(' at')} at column {error.colno}."
+                f"{path}, line {error.lineno} is not valid JSON: {error.msg} (column {error.colno})."
             ) from error
         yield from _numbered(str(path), value) if isinstance(value, list) else [(f"{path}, line {line}", value)]

@@ -1,4 +1,4 @@
-"""The output head, a slice of the vocabulary at a time: no pass holds tokens x vocabulary, nor keeps it for backward."""
+"""The output head, a slice of the vocabulary at a time: no pass holds or keeps tokens x vocabulary."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

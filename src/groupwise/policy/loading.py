@@ -1,4 +1,4 @@
-"""A model by name, folder or object. Tokenizer and config come first, so that input is checked before weights load."""
+"""Loading and saving. Tokenizer and config load first, so that input is checked before the weights are read."""
 
 import os
 from collections.abc import Iterator
@@ -12,6 +12,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
+    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
@@ -58,19 +59,33 @@ class ModelSource:
         """In float32 or wider: updates of a usual size round to nothing in half-precision weights."""
         model = self._loaded
         if model is None:
-            with _explained("model", self.name), quiet_transformers():
+            with _explained("model", self.name), _quiet_transformers():
                 model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise GroupwiseError("No parameter of the model requires a gradient. Call model.requires_grad_(True).")
         if self.tokenizer.vocab_size > (embedded := len(model.get_input_embeddings().weight)):
             raise GroupwiseError(
-                f"The tokenizer has {self.tokenizer.vocab_size:,} tokens and the model {embedded:,}. Use the model's own tokenizer."
+                f"The tokenizer has {self.tokenizer.vocab_size:,} tokens and the model {embedded:,}. "
+                "Use the model's own tokenizer."
             )
         return model.to(device, torch.promote_types(model.dtype, torch.float32))
 
 
+def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    folder.mkdir(parents=True, exist_ok=True)  # save_pretrained only logs that a file is in the way
+    # transformers can refuse to save generation settings that it loaded, and would lose the weights over them.
+    shipped, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        with _quiet_transformers():
+            model.save_pretrained(folder)
+    finally:
+        model.generation_config = shipped
+    shipped.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+    tokenizer.save_pretrained(folder)
+
+
 @contextmanager
-def quiet_transformers() -> Iterator[None]:
+def _quiet_transformers() -> Iterator[None]:
     """Its progress bars would litter a log file."""
     was_enabled = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()

@@ -11,7 +11,7 @@ from groupwise.checks import number, whole
 from groupwise.errors import GroupwiseError, unknown_name, warn
 from groupwise.objective.objective import Objective
 from groupwise.policy.device import keep_freed_memory, pick_device
-from groupwise.policy.loading import ModelSource, quiet_transformers
+from groupwise.policy.loading import ModelSource, save_model
 from groupwise.policy.probe import choose_policy
 from groupwise.reporting.lengths import length_metrics
 from groupwise.reporting.progress import Progress
@@ -118,11 +118,7 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model and its tokenizer, for `from_pretrained`."""
-        path = Path(folder).expanduser()
-        path.mkdir(parents=True, exist_ok=True)  # save_pretrained only logs that a file is in the way
-        with quiet_transformers():
-            self.model.save_pretrained(path)
-        self.tokenizer.save_pretrained(path)
+        save_model(self.model, self.tokenizer, Path(folder).expanduser())
 
     def _collect(self) -> Metrics:
         """Sample, score and weigh the next rollout batch, and queue its updates. Returns the time taken."""
@@ -145,13 +141,13 @@ class Trainer:
         updates = batch.updates(config.steps_per_generation, config.num_iterations)[: config.steps - step]
         weighed = self._learner.prepare(batch, scores, updates)
 
-        self._tokens += sum(len(row.prompt) + len(row.completion) for row in batch.rows)
-        metrics = scores.metrics | weighed.metrics | length_metrics(groups) | self._feed.metrics
-        self._pending.extend((batch, rows, metrics | {"num_tokens": self._tokens}) for rows in updates)
         if self._folder:
             if step == 0:
                 self._folder.start(self._recipe)
             self._folder.add_rollouts(groups, scores, weighed.advantages.tolist())
+        self._tokens += sum(len(row.prompt) + len(row.completion) for row in batch.rows)
+        metrics = scores.metrics | weighed.metrics | length_metrics(groups) | self._feed.metrics
+        self._pending.extend((batch, rows, metrics | {"num_tokens": self._tokens}) for rows in updates)
         return {"time/sampling": sampled - started, "time/rewards": scored - sampled}
 
     def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:

@@ -1,0 +1,116 @@
+"""Recipes and flags become the same arguments as the Python call."""
+
+from pathlib import Path
+
+import pytest
+
+from groupwise import GroupwiseError, Objective, TrainConfig
+from groupwise.cli.recipe import read_recipe
+from groupwise.rewards import final_number
+
+RECIPE = """\
+model: some/model
+data: rows.jsonl
+rewards: [final_number]
+objective:
+  preset: gspo
+  beta: 1e-2
+config:
+  steps: 3
+  learning_rate: 1e-6
+"""
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def read(text=RECIPE, *flags, path=Path("my.yaml")):
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return read_recipe(path, flags)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        RECIPE,
+        "\ufeff" + RECIPE.replace("\n", "\r\n"),
+        RECIPE.encode("utf-16"),
+        "# A title\n---\n" + RECIPE.replace("\n", "  \n\n"),
+        RECIPE.replace("model:", "Model:").replace("learning_rate", "Learning-Rate").replace("gspo", "GSPO"),
+        RECIPE.replace("[final_number]", "final_number"),
+    ],
+)
+def test_a_recipe_reads_the_same_however_it_was_typed(text):
+    assert read(text) == {
+        "model": "some/model",
+        "data": "rows.jsonl",
+        "rewards": [final_number],
+        "objective": Objective.preset("gspo", beta=0.01),
+        "config": TrainConfig(steps=3, learning_rate=1e-6, output_dir=Path("runs/my")),
+    }
+
+
+def test_flags_override_the_recipe():
+    flags = "--steps 5 --learning-rate=2e-5 --objective luspo --epsilon 0.1 --use_chat_template --data 007"
+    arguments = read(RECIPE, *flags.split(), "--stop_strings", "A:", "--system_prompt", "Answer: yes # or no")
+    config = arguments["config"]
+    assert (config.steps, config.learning_rate, config.use_chat_template) == (5, 2e-5, True)
+    assert (config.system_prompt, config.stop_strings, arguments["data"]) == ("Answer: yes # or no", ("A:",), "007")
+    assert arguments["objective"] == Objective.preset("luspo", beta=0.01, epsilon=0.1)
+
+
+def test_files_are_found_beside_the_recipe(own_registries):
+    Path("task").mkdir()
+    Path("task/rows.jsonl").touch()
+    Path("task/mine.py").write_text(
+        "import groupwise\n"
+        "groupwise.register_surrogate('mine')(lambda tokens, gain=1: -gain * tokens.logps)\n"
+        "def short(completion): return -len(completion)\n"
+    )
+    text = "model: m\ndata: rows.jsonl\nrewards: [mine.py:short]\nobjective: {surrogate: mine}"
+    arguments = read(text, "--gain", "2", path=Path("task/my.yaml"))
+    assert (Path(arguments["data"]), arguments["rewards"][0]("abc")) == (Path("task/rows.jsonl"), -3)
+    assert arguments["objective"].gain == 2
+
+
+def test_a_second_run_gets_a_folder_of_its_own():
+    Path("runs/my").mkdir(parents=True)
+    assert Path(read()["config"].output_dir) == Path("runs/my-2")
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("model:", "modle:", "Unknown recipe key 'modle'. Did you mean 'model'"),
+        ("steps", "stpes", "Did you mean 'steps'"),
+        ("beta", "betta", "Did you mean 'beta'"),
+        ("config:\n  steps: 3\n", "steps: 3\nconfig:\n", "'steps' belongs under 'config:'"),
+        ("steps: 3", "beta: 3", "'beta' belongs under 'objective:'"),
+        ("steps: 3", "steps: 3\n  Steps: 4", "line 9 .* 'steps' is given twice"),
+        ("  steps", "\tsteps", "line 8 .* Indent with spaces"),
+        ("steps: 3", "steps: three", "steps must be a whole number"),
+        ("data: rows.jsonl\n", "", "needs 'data'"),
+        ("final_number", "final", "Unknown reward 'final'.*final_number, FILE.py:FUNCTION"),
+        ("final_number", "none.py:f", "no file 'none.py'"),
+        ("final_number", "good.py:g", "Unknown function in good.py: 'g'.*Accepted: f"),
+        ("final_number", "bad.py:f", "bad.py raised SyntaxError"),
+        (RECIPE, "- a list", "must map names to values"),
+        (RECIPE, "", "needs 'model'"),
+    ],
+)
+def test_a_mistake_gets_a_message_with_the_fix(old, new, message):
+    Path("good.py").write_text("def f(completion): return 0")
+    Path("bad.py").write_text("def f(")
+    with pytest.raises(GroupwiseError, match=message):
+        read(RECIPE.replace(old, new))
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--stpes 3", "Did you mean 'steps'"), ("steps=3", "Flags are written"), ("--data", "needs a value")],
+)
+def test_a_mistaken_flag(flags, message):
+    with pytest.raises(GroupwiseError, match=message):
+        read(RECIPE, *flags.split())
