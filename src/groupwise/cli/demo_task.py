@@ -11,8 +11,15 @@ _FIELDS = {
     "city": ["Paris", "London", "Tokyo", "Berlin", "Madrid", "Rome", "Boston", "Sydney", "Cairo", "Delhi"],
     "day": ["Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday"],
 }
-_SENTENCE = "{name} ordered {count} {item} in {city} on {day}."
-_QUESTIONS = {"name": "Who?", "count": "How many?", "item": "What goods?", "city": "Which city?", "day": "Which day?"}
+# No answer comes first. If one did, copying the sentence's start would be rewarded, and some seeds stay stuck there.
+_SENTENCE = "It was on {day} that a shop in {city} sold {count} {item} to {name}."
+_QUESTIONS = {
+    "name": "Who was the buyer?",
+    "count": "How many?",
+    "item": "Which product?",
+    "city": "Which city?",
+    "day": "Which day?",
+}
 
 
 def make_rows(train_size: int, held_out_size: int, seed: int) -> tuple[list[dict[str, str]], list[dict[str, str]]]:

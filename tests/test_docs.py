@@ -1,0 +1,63 @@
+"""The manual's examples run, and it names every option and metric."""
+
+import re
+
+import pytest
+
+from groupwise import Objective, TrainConfig
+from groupwise.cli.recipe import read_recipe
+from groupwise.objective.surrogates import SURROGATES
+from tests.shared import ROOT
+from tests.tiny import tiny_trainer
+
+
+def page(name):
+    return (ROOT / name).read_text()
+
+
+def examples(name, language="python"):
+    return "\n".join(re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL))
+
+
+def run_examples(name):
+    defined = {}
+    exec(examples(name), defined)
+    return defined
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.real_model
+def test_the_readme(tmp_path):
+    assert [step["grad_norm"] > 0 for step in run_examples("README.md")["history"]] == [True] * 4
+    assert (tmp_path / "model/model.safetensors").exists()
+
+
+def test_the_objectives_and_rewards_examples_train(own_registries):
+    objective, rewards = run_examples("docs/objective.md")["mine"], run_examples("docs/rewards.md")
+    data = [{"prompt": "say a", "answer": "a"}]
+    history = tiny_trainer(data=data, rewards=[rewards["correct"], rewards["short"]], objective=objective).train()
+    assert history[0]["grad_norm"] > 0
+
+
+def test_the_example_recipe(tmp_path):
+    (tmp_path / "my_rewards.py").write_text(examples("docs/rewards.md"))
+    (tmp_path / "recipe.yaml").write_text(examples("docs/training.md", "yaml"))
+    assert read_recipe(tmp_path / "recipe.yaml")["objective"] == Objective.preset("gspo", beta=0.01)
+
+
+def test_every_option_is_documented():
+    options = {name for surrogate in SURROGATES for name in Objective(surrogate=surrogate).options}
+    assert [name for name in options if f"`{name}`" not in page("docs/objective.md")] == []
+    assert [name for name in TrainConfig.names() if f"`{name}`" not in page("docs/training.md")] == []
+
+
+def test_the_documented_metrics_are_the_logged_ones():
+    options = {"beta": 0.1, "entropy_coef": 0.1, "sampler_correction_mode": "token_mask"}
+    objectives = [Objective.preset(name, **options) for name in ("grpo", "cispo", "vespo")]
+    logged = {name for objective in objectives for name in tiny_trainer(objective=objective, steps=1).train()[0]}
+    first_cells = "".join(re.findall(r"^\|([^|]*)\|", page("docs/metrics.md"), re.MULTILINE))
+    assert set(re.findall(r"`(.*?)`", first_cells.replace("<name>", "vowels"))) == logged
