@@ -70,18 +70,18 @@ def test_a_ratio_exactly_on_a_bound_keeps_its_gradient(name):
 
 def test_gspo_metrics():
     # Mean log-ratios: 0.2 (clipped at 1.0004), 0.0002 (inside the bounds) and -0.3 (clipped at 0.9997).
-    log_ratios = [[0.1, 0.2, 0.3], [0.1002, -0.0998, 9], [-0.3, 9, 9]]
+    log_ratios = [[0.1, 0.2, 0.3], [0.1002, -0.0998, 9], [-0.2, -0.4, 9]]
     inputs = literal(
         logps=[[d - 1 for d in row] for row in log_ratios],
         old_logps=[[-1] * 3] * 3,
-        mask=[[1, 1, 1], [1, 1, 0], [1, 0, 0]],
+        mask=[[1, 1, 1], [1, 1, 0], [1, 1, 0]],
         advantages=[2, -1, -0.5],
     )
     for name in ("gspo", "gspo_token"):
         metrics = run(preset(name), inputs).metrics
         assert metrics["pg_loss"] == approx((-2 * 1.0004 + math.exp(0.0002) + 0.5 * 0.9997) / 3, abs=1e-12)
-        assert metrics["pg_clipfrac"] == approx(4 / 6)
-        assert metrics["ppo_kl"] == approx(-(0.6 + 0.0004 - 0.3) / 6)
+        assert metrics["pg_clipfrac"] == approx(5 / 7)
+        assert metrics["ppo_kl"] == approx(-(0.6 + 0.0004 - 0.6) / 7)
         assert metrics["ppo_kl_seq"] == approx(-(0.2 + 0.0002 - 0.3) / 3)
 
 

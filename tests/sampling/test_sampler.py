@@ -25,7 +25,7 @@ from groupwise.sampling.draw import extend
 from groupwise.sampling.settings import SamplingSettings
 from groupwise.training.setup import make_sampler
 from groupwise.types import Prompt
-from tests.tiny import ARCHITECTURES, BOS, END, EOS, ID, alone, tiny_model, tiny_tokenizer
+from tests.tiny import ARCHITECTURES, BOS, END, EOS, ID, ON_THE_FALLBACK, alone, tiny_model, tiny_tokenizer
 
 PROMPTS = [(BOS, 9, EOS, 11, 12, 13, 14, 15, 16), (BOS,), (BOS, 9, EOS, 20), (BOS, 9, EOS, 20)]
 FILTERS = [
@@ -94,6 +94,7 @@ def assert_matches_plain_twin(policy, groups, stop_ids, **settings):
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 def test_tokens_and_log_probs_on_each_architecture(kind):
     policy, stops = choose_policy(tiny_model(kind)), (6, 7, 8)
+    assert isinstance(policy, PlainPolicy) == (kind in ON_THE_FALLBACK)
     groups = sample(sampler_of(policy), stop_token_ids=stops)
     assert len({len(ids) for group in token_ids(groups) for ids in group}) > 2
     assert_matches_plain_twin(policy, groups, {EOS, *stops})
@@ -121,6 +122,7 @@ def test_smollm(smollm):
     chats = [[{"role": "user", "content": text}] for text in ("Say hi.", "What is the capital of Italy? One word.")]
     prompts = [tuple(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]) for chat in chats]
     policy, settings = choose_policy(model), {"max_new_tokens": 8, "temperature": 0.9}
+    assert not isinstance(policy, PlainPolicy)
     groups = sample(sampler_of(policy, tokenizer), prompts, size=3, **settings)
     assert_matches_plain_twin(policy, groups, {tokenizer.eos_token_id}, **settings)
 

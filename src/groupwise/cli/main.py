@@ -61,7 +61,7 @@ def main() -> None:
         else:
             show_warning(message, category, *where, **more)
 
-    warnings.showwarning = show_ours_plainly  # type: ignore[assignment]
+    warnings.showwarning = show_ours_plainly
     try:
         app(prog_name="groupwise")
     except (GroupwiseError, OSError) as error:

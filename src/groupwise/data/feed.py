@@ -44,7 +44,7 @@ class Feed:
         self.first = first
         if self.prompts is None:
             self.one_pass: Iterator[Prompt] = chain([first], first_pass)
-            self._endless = chain(self.one_pass, self._reread())
+            self._endless: Iterator[Prompt] = chain(self.one_pass, self._reread())
         else:
             self.one_pass = iter(self.prompts)
             self._endless = _epochs(self.prompts, shuffle is not False, seed)

@@ -25,7 +25,7 @@ class TrainerState:
 
 class Scorer:
     def __init__(self, rewards: Callable[..., Any] | Sequence[Callable[..., Any]]) -> None:
-        functions = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
+        functions: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
         if not functions or not all(map(callable, functions)):
             raise GroupwiseError(f"rewards must be a function or a list of at least one, not {rewards!r:.80}.")
         self.names: list[str] = []

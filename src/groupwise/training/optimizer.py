@@ -1,5 +1,7 @@
 """AdamW with its schedule, gradient clipping, and the guard that keeps a non-finite gradient from the weights."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from transformers import get_scheduler
@@ -13,8 +15,9 @@ class Optimizer:
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self._max_norm = config.max_grad_norm
         matrices, others = ([p for p in self._parameters if (p.ndim > 1) == matrix] for matrix in (True, False))
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
         self._adamw = torch.optim.AdamW(
-            [{"params": matrices}, {"params": others, "weight_decay": 0.0}],  # norms and biases do not decay
+            groups,  # norms and biases do not decay
             lr=config.learning_rate,
             betas=(config.adam_beta1, config.adam_beta2),
             eps=config.adam_epsilon,
