@@ -9,6 +9,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from groupwise.errors import GroupwiseError
+
 Message = Mapping[str, Any]
 FinishReason = Literal["stop", "length"]
 
@@ -50,6 +52,14 @@ class Scores:
 
     def rows(self) -> list[tuple[float | None, ...]]:
         return list(zip(*self.by_reward.values(), strict=True))
+
+    def beside(self, built_in: dict[str, float]) -> dict[str, float]:
+        """The built-in metrics, and those that the rewards logged."""
+        if taken := sorted(self.metrics.keys() & built_in.keys()):
+            raise GroupwiseError(
+                f"A reward calls log_metric({taken[0]!r}, ...), which is a built-in name. Use another."
+            )
+        return built_in | self.metrics
 
 
 def find_column(row: Mapping[str, Any], name: str) -> str | None:

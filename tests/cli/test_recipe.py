@@ -80,6 +80,12 @@ def test_a_second_run_gets_a_folder_of_its_own():
     assert Path(read()["config"].output_dir) == Path("runs/my-2")
 
 
+def test_a_run_never_overwrites_a_model():
+    Path("mine/model").mkdir(parents=True)
+    with pytest.raises(GroupwiseError, match="would overwrite"):
+        read(RECIPE, "--output_dir", "mine")
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [

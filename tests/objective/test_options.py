@@ -1,6 +1,7 @@
 """No preset loses an option, and no option is silently ignored."""
 
 import math
+import pickle
 
 import pytest
 import torch
@@ -97,7 +98,7 @@ class TestUnderEveryPreset:
                 preset(name, **{parameter: 2.0})
 
     def test_its_options_rebuild_it(self, name):
-        assert Objective(**preset(name).options) == preset(name)
+        assert Objective(**preset(name).options) == preset(name) == pickle.loads(pickle.dumps(preset(name)))
 
 
 @pytest.mark.parametrize(

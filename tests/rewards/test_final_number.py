@@ -1,5 +1,6 @@
 import json
 
+import numpy
 import pytest
 
 from groupwise.rewards import final_number
@@ -12,6 +13,11 @@ from tests.shared import SHARED, needs_shared
         ("First 48, then 24, so 72.", "48 + 24 = 72\n#### 72", 1),
         ("It is 72, or else 73", "72", 0),
         ("She pays $1,200.00", 1200, 1),
+        (r"\boxed{1{,}000}", "1000", 1),
+        (r"5,\!000", r"1,\!000", 0),
+        (r"\frac{3}{4}", r"\frac{1}{4}", 0),
+        (r"-\dfrac{3}{4}", "-0.75", 1),
+        ("0.00001", numpy.float64(1e-5), 1),
         ("1,2,3", "3", 1),
         ("3/4 of it", 0.75, 1),
         ("just .5", "0.50", 1),

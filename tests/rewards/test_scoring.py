@@ -44,6 +44,13 @@ def test_a_per_completion_function_with_kwargs_gets_everything():
     )
 
 
+def test_a_function_cannot_change_the_rows_chat():
+    def extends(completion, prompt):
+        return None if isinstance(prompt, str) else prompt.append(completion) or len(prompt)
+
+    assert values(extends) == [None, None, 2, 2]
+
+
 def test_any_other_function_gets_trls_batch_convention():
     seen = {}
 

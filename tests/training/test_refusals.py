@@ -1,5 +1,8 @@
 """Bad input gets one clear error before the weights are loaded."""
 
+import asyncio
+import shutil
+
 import pytest
 
 from groupwise import GroupwiseError, Objective, TrainConfig, Trainer
@@ -41,6 +44,8 @@ def no_weights(tmp_path_factory):
         ({"config": TrainConfig(stop_token_ids=[48])}, "ids end at 47"),
         ({"config": TrainConfig(device="tpu")}, "no device 'tpu' here. Available: cpu"),
         ({"config": TrainConfig(output_dir=f"{__file__}/run")}, "is not a folder"),
+        ({"callbacks": [lambda: None]}, "each take a step's metrics"),
+        ({"callbacks": [asyncio.sleep]}, "not async"),
         ({"callbacks": print}, "callbacks must be a list"),
     ],
     ids=lambda value: value[:30] if isinstance(value, str) else "",
@@ -54,6 +59,8 @@ def test_arguments(no_weights, arguments, message):
     ("options", "message"),
     [
         ({"learning_rat": 1}, "Did you mean 'learning_rate'"),
+        ({"num_generations": 4}, "Use group_size"),
+        ({"beta": 0.1}, "belongs to the objective"),
         ({"steps": 0}, "steps must be a whole number of at least 1"),
         ({"steps": 2.5}, "whole number"),
         ({"steps": True}, "whole number"),
@@ -67,6 +74,13 @@ def test_arguments(no_weights, arguments, message):
 def test_config(options, message):
     with pytest.raises(GroupwiseError, match=message):
         TrainConfig(**options)
+
+
+def test_damaged_weights(no_weights, tmp_path):
+    shutil.copytree(no_weights, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").write_text("a pointer in place of the weights")
+    with pytest.raises(GroupwiseError, match="Its weights are damaged"):
+        Trainer(tmp_path, rows(), vowels)
 
 
 def test_a_model_with_nothing_to_train():

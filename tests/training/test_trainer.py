@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from groupwise import GroupwiseWarning, Objective
+from groupwise import GroupwiseError, GroupwiseWarning, Objective
 from groupwise.training.evaluation import pass_at
 from tests.tiny import EOS, ID, rows, tiny_model, tiny_tokenizer, tiny_trainer, vowels, weights
 
@@ -60,6 +60,43 @@ def test_training_continues_after_a_callback_stops_it():
         stopped.train()
     assert len(stopped.train()) == len(straight.train()) == 3
     assert torch.equal(weights(stopped.model), weights(straight.model))
+
+
+def test_an_interruption_while_scoring_loses_no_prompts():
+    interruptions = [KeyboardInterrupt]
+
+    def interrupted_once(completions, trainer_state):
+        if trainer_state.global_step == 1 and interruptions:
+            raise interruptions.pop()
+        return list(map(vowels, completions))
+
+    straight, stopped = tiny_trainer(steps=3), tiny_trainer(steps=3, rewards=interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        stopped.train()
+    assert [step["epoch"] for step in stopped.train()] == [step["epoch"] for step in straight.train()]
+    assert torch.equal(weights(stopped.model), weights(straight.model))
+
+
+def test_a_reward_that_scores_nothing_is_pointed_out():
+    trainer = tiny_trainer(rewards=lambda completion: None)
+    for use in (trainer.train, lambda: trainer.evaluate(rows())):
+        with pytest.warns(GroupwiseWarning, match="lambda returned None for every completion"):
+            use()
+
+
+def test_a_logged_metric_is_reported_unless_it_takes_a_built_in_name():
+    def logging(name):
+        return tiny_trainer(rewards=lambda completions, log_metric: log_metric(name, 7) or [0] * len(completions))
+
+    assert logging("mine").train()[0]["mine"] == logging("mine").evaluate(rows())["mine"] == 7
+    for use in (logging("step").train, lambda: logging("reward").evaluate(rows())):
+        with pytest.raises(GroupwiseError, match="built-in name"):
+            use()
+
+
+def test_a_warm_up_as_long_as_the_run_is_pointed_out():
+    with pytest.warns(GroupwiseWarning, match="never reaches learning_rate"):
+        tiny_trainer(steps=2, warmup_steps=2)
 
 
 def test_with_truncated_completions_masked_the_logged_lengths_are_true(tmp_path):

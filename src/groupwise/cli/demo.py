@@ -4,7 +4,7 @@ from pathlib import Path
 from statistics import fmean
 
 from groupwise.cli import demo_task
-from groupwise.cli.runs import new_folder, train_and_save
+from groupwise.cli.runs import run_folder, train_and_save
 from groupwise.objective.objective import Objective
 from groupwise.reporting.progress import printable
 from groupwise.training.config import TrainConfig
@@ -25,7 +25,7 @@ def run_demo(steps: int | None, seed: int, output_dir: Path | None) -> None:
         system_prompt=demo_task.SYSTEM_PROMPT,
         shuffle_dataset=False,  # the rows are random already, and take the questions in turn
         seed=seed,
-        output_dir=str(output_dir or new_folder("demo")),
+        output_dir=run_folder(output_dir, "demo"),
     )
     training, held_out = demo_task.make_rows(1000, HELD_OUT, seed)
     # At first nearly every completion runs into the limit, so masking those would leave nothing to learn from.

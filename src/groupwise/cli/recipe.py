@@ -9,14 +9,10 @@ from typing import Any
 
 from groupwise import rewards as built_in
 from groupwise.checks import each, mapping, text
-from groupwise.cli.runs import new_folder
+from groupwise.cli.runs import run_folder
 from groupwise.cli.yaml_text import key_name, parse_yaml
 from groupwise.errors import GroupwiseError, unknown_name
-from groupwise.objective.advantages import AdvantageOptions
-from groupwise.objective.estimators import ESTIMATORS
-from groupwise.objective.objective import Objective
-from groupwise.objective.options import LossOptions
-from groupwise.objective.surrogates import SURROGATES
+from groupwise.objective.objective import Objective, option_names
 from groupwise.training.config import TrainConfig
 
 _KEYS = ("model", "tokenizer", "data", "rewards", "objective", "config")
@@ -58,13 +54,12 @@ def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
         elif key in _KEYS[:3]:
             recipe[key] = value
         else:
-            raise unknown_name("flag", key, [*_KEYS[:-1], *TrainConfig.names(), *_objective_names()])
+            raise unknown_name("flag", key, [*_KEYS[:-1], *TrainConfig.names(), "preset", *option_names()])
     for section, keys in (("config", config), ("objective", objective)):
         for key in keys:
             _refuse_misplaced(key, found_in=section)
 
-    if config.get("output_dir") is None:
-        config["output_dir"] = new_folder(path.stem)
+    config["output_dir"] = run_folder(config.get("output_dir"), path.stem)
     preset = objective.pop("preset", "dapo")
     return recipe | {"objective": Objective.preset(preset, **objective), "config": TrainConfig(**config)}
 
@@ -73,13 +68,8 @@ def _section(name: str, value: Any) -> dict[str, Any]:
     return {key_name(key): item for key, item in mapping(name, {} if value is None else value).items()}
 
 
-def _objective_names() -> list[str]:
-    parameters = {name: None for plugin in (*SURROGATES.values(), *ESTIMATORS.values()) for name in plugin.defaults}
-    return ["preset", *LossOptions.names(), *AdvantageOptions.names(), *parameters]
-
-
 def _section_of(key: str) -> str | None:
-    return "config" if key in TrainConfig.names() else "objective" if key in _objective_names() else None
+    return "config" if key in TrainConfig.names() else "objective" if key in ("preset", *option_names()) else None
 
 
 def _refuse_misplaced(key: str, found_in: str | None = None) -> None:

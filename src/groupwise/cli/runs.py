@@ -4,14 +4,20 @@ from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from groupwise.errors import GroupwiseError
+
 if TYPE_CHECKING:
     from groupwise.training.trainer import Trainer
 
 
-def new_folder(name: str) -> Path:
-    """runs/NAME, or runs/NAME-2 and so on when that is taken."""
-    folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
-    return next(folder for folder in folders if not folder.exists())
+def run_folder(chosen: object, name: str) -> str:
+    """The user's choice, or else runs/NAME, runs/NAME-2 and so on."""
+    if chosen is None:
+        folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+        return str(next(folder for folder in folders if not folder.exists()))
+    if (model := Path(str(chosen), "model").expanduser()).exists():
+        raise GroupwiseError(f"This run would overwrite {model}. Set another output_dir, or move that folder away.")
+    return str(chosen)
 
 
 def train_and_save(trainer: "Trainer") -> None:

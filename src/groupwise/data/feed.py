@@ -33,6 +33,7 @@ class Feed:
         self._data, self._encode, self._check, self._limit = data, encode, check, max_prompt_length
         self.too_long = 0
         self._taken = 0
+        self._waiting: list[Prompt] = []
 
         first_pass = self._read()
         self.prompts = None if is_stream(data) else list(first_pass)  # None for a stream
@@ -51,11 +52,14 @@ class Feed:
             if self.too_long:
                 warn(f"Skipped {self.too_long} prompts as too long, and kept {len(self.prompts)}. {self._advice}")
 
-    def take(self, size: int) -> list[Prompt]:
-        """Fewer than `size` only when a stream has run out."""
-        prompts = list(islice(self._endless, size))
-        self._taken += len(prompts)
-        return prompts
+    def next_batch(self, size: int) -> list[Prompt]:
+        """The same prompts until `consume`, so that an interruption loses none. Fewer only if a stream ran out."""
+        self._waiting.extend(islice(self._endless, size - len(self._waiting)))
+        return list(self._waiting)
+
+    def consume(self) -> None:
+        self._taken += len(self._waiting)
+        self._waiting.clear()
 
     @property
     def metrics(self) -> dict[str, float]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from groupwise.checks import one_of
 from groupwise.errors import GroupwiseError, unknown_name, warn
-from groupwise.objective.advantages import AdvantageRule, Advantages, Table
+from groupwise.objective.advantages import AdvantageOptions, AdvantageRule, Advantages, Table
 from groupwise.objective.estimators import ESTIMATORS
 from groupwise.objective.inputs import check_shape, checked_mask, clean_inputs, selected
 from groupwise.objective.loss import Loss, compute_loss
@@ -22,6 +23,12 @@ from groupwise.objective.surrogates import SURROGATES
 from groupwise.objective.trl_names import options_from_trl
 
 
+def option_names() -> list[str]:
+    """Those of every surrogate and estimator."""
+    parameters = {name: None for plugin in (*SURROGATES.values(), *ESTIMATORS.values()) for name in plugin.defaults}
+    return [*LossOptions.names(), *AdvantageOptions.names(), *parameters]
+
+
 class Objective:
     """A policy-gradient loss made of independent parts. It needs no model and holds no state.
 
@@ -29,7 +36,11 @@ class Objective:
     step's rows gives the same result. Every option, listed in docs/objective.md, reads back as an attribute.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, *misplaced: Any, **options: Any) -> None:
+        if misplaced:
+            raise GroupwiseError(
+                f"Options go by keyword. For a named algorithm, use Objective.preset({misplaced[0]!r})."
+            )
         self._loss = LossOptions(**{name: options[name] for name in LossOptions.names() if name in options})
         self._rule = AdvantageRule(options)
         surrogate = SURROGATES[self._loss.surrogate]
@@ -154,6 +165,9 @@ class Objective:
         if not name.startswith("_"):
             raise AttributeError(f"An Objective does not change. Make another with {name}={value!r}.")
         super().__setattr__(name, value)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(Objective, **self.options), ()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Objective) and self.options == other.options

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
@@ -109,9 +110,14 @@ def _tokenizer(tokenizer: Any) -> PreTrainedTokenizerBase:
 def _explained(kind: str, name: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
-        if Path(name).is_dir():
-            cause = f"The folder does not hold one that transformers can read: {str(error).strip().splitlines()[0]}"
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        detail = str(error).strip().partition("\n")[0]
+        if isinstance(error, SafetensorError):
+            cause = f"Its weights are damaged, cut short or only Git LFS pointers. Fetch them again. ({detail})"
+        elif Path(name).is_dir():
+            cause = f"The folder does not hold one that transformers can read: {detail}"
+        elif not isinstance(error, OSError):
+            cause = detail
         else:
             cause = (
                 "It is not a folder, and the Hugging Face hub did not provide it. Check the spelling, "

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -17,6 +18,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from groupwise.policy.attention import TreeAttention, our_attention, run_backbone
 from groupwise.policy.decoding import TreeDecoding
 from groupwise.policy.head import Head
+from groupwise.policy.overrides import overridden
+from groupwise.policy.packed import packed_linears
 from groupwise.policy.tree import PrefixTree, TokenIds, shared_length
 
 
@@ -61,8 +64,7 @@ class Policy(ABC):
     def layers(self) -> list[GradientCheckpointingLayer]:
         return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
 
-    @contextmanager
-    def _checkpointed_layers(self) -> Iterator[None]:
+    def _checkpointed_layers(self) -> AbstractContextManager[None]:
         """transformers' own switch works only in train mode, which would also turn dropout on."""
 
         def checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
@@ -72,16 +74,7 @@ class Policy(ABC):
 
             return lambda *args, **kwargs: checkpoint(replayable, *args, use_reentrant=False, **kwargs)
 
-        overrides = {layer: vars(layer).get("forward") for layer in self.layers}
-        for layer in overrides:
-            layer.forward = checkpointed(layer.forward)
-        try:
-            yield
-        finally:
-            for layer, override in overrides.items():
-                del layer.forward
-                if override is not None:
-                    layer.forward = override
+        return overridden({layer: checkpointed(layer.forward) for layer in self.layers})
 
 
 @dataclass
@@ -110,9 +103,12 @@ class TreePolicy(Policy):
                 used, last = used + cost, row
         return parts
 
-    def decode(self, prompts: Sequence[TokenIds], max_branches: int, max_steps: int) -> TreeDecoding:
+    @contextmanager
+    def decoder(self) -> Iterator[Callable[[Sequence[TokenIds], int, int], TreeDecoding]]:
+        """Starts decodings of the weights as they are now, which must not change within the block."""
         self.model.eval()
-        return TreeDecoding(self.model, self.head, prompts, max_branches, max_steps)
+        with packed_linears(self.model):
+            yield partial(TreeDecoding, self.model, self.head)
 
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         tree = PrefixTree.of([row.inputs for row in rows])

@@ -44,9 +44,10 @@ def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
     hidden = run_backbone(model, tree.token_ids, tree.positions, TreeAttention(tree, model.device))
     _compare(policy.head.logits(hidden)[torch.stack(tree.paths)], expected, "on a packed row")
 
-    decoding = policy.decode([(a, b, c, d), (a, b, i, g)], max_branches=3, max_steps=2)
-    decoding.advance([0, 0, 1], [e, g, e])
-    decoding.advance([0, 1, 2], [f, h, d])
+    with policy.decoder() as decode:
+        decoding = decode([(a, b, c, d), (a, b, i, g)], 3, 2)
+        decoding.advance([0, 0, 1], [e, g, e])
+        decoding.advance([0, 1, 2], [f, h, d])
     _compare(decoding.logits, expected[:, -1], "with a shared cache")
     policy.cache_bytes_per_token = decoding.bytes_per_token
     return policy

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from decimal import Decimal
 from functools import partial
 from numbers import Real
@@ -14,7 +15,7 @@ from groupwise.types import Prompt, Rollout, find_column
 Pair = tuple[Prompt, Rollout]
 
 _PER_COMPLETION: dict[str, Callable[[Prompt, Rollout], Any]] = {
-    "prompt": lambda prompt, _: prompt.content,
+    "prompt": lambda prompt, _: deepcopy(prompt.content),  # rewards like to append to a chat
     "completion": lambda _, rollout: rollout.text,
     "completion_ids": lambda _, rollout: list(rollout.token_ids),
     "finish_reason": lambda _, rollout: rollout.finish_reason,

@@ -10,6 +10,8 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:/(?P<divisor>[1-9]\d*))?"
 )
+_LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
 def final_number(completion: str, answer: str | float) -> float | None:
@@ -17,11 +19,12 @@ def final_number(completion: str, answer: str | float) -> float | None:
 
     "$1,200.00" is 1200 and "3/4" is 0.75. The answer may be a number or a worked solution, as in GSM8K.
     """
-    expected = _last_number(format(Decimal(repr(answer)), "f") if type(answer) is float else str(answer))
+    expected = _last_number(format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer))
     return None if expected is None else float(_last_number(completion) == expected)
 
 
 def _last_number(text: str) -> Fraction | None:
+    text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_SEPARATOR.sub(",", text))
     matches = list(_NUMBER.finditer(text))
     if not matches:
         return None

@@ -1,6 +1,7 @@
 """The built-in engine. Members of a group share one row of the batch until they draw different tokens."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -21,18 +22,22 @@ class Decoding(Protocol):
     def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> None: ...
 
 
+Decode = Callable[[Sequence[tuple[int, ...]], int, int], Decoding]  # from prompts, most branches and most steps
+
+
 @dataclass(frozen=True)
 class TreeEngine:
-    decode: Callable[[Sequence[tuple[int, ...]], int, int], Decoding]  # prompts, most branches, most steps
+    decoder: Callable[[], AbstractContextManager[Decode]]
     cache_tokens: int
 
     def __call__(self, groups: Sequence[list[Draft]], settings: SamplingSettings) -> None:
-        for wave in self._waves(groups, settings.max_new_tokens):
-            self._complete(wave, settings)
+        with self.decoder() as decode:
+            for wave in self._waves(groups, settings.max_new_tokens):
+                self._complete(decode, wave, settings)
 
-    def _complete(self, branches: list[list[Draft]], settings: SamplingSettings) -> None:
+    def _complete(self, decode: Decode, branches: list[list[Draft]], settings: SamplingSettings) -> None:
         prompts = [drafts[0].prompt.token_ids for drafts in branches]
-        decoding = self.decode(prompts, sum(map(len, branches)), settings.max_new_tokens - 1)
+        decoding = decode(prompts, sum(map(len, branches)), settings.max_new_tokens - 1)
         while True:
             extend(branches, decoding.logits, settings)
             children: dict[tuple[int, int], list[Draft]] = {}

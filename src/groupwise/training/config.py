@@ -6,7 +6,17 @@ from typing import Any
 
 from groupwise.checks import flag, mapping, number, one_of, option, optional, text, whole
 from groupwise.errors import GroupwiseError
+from groupwise.objective.objective import option_names
 from groupwise.sampling.settings import SamplingSettings
+
+_TRL_NAMES = {
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "num_train_epochs": "steps",
+    "per_device_train_batch_size": "prompts_per_batch for the batch, and token_budget for memory",
+    "gradient_accumulation_steps": "prompts_per_batch for the batch, and token_budget for memory",
+}
 
 
 def _folder(name: str, value: Any) -> str:
@@ -46,6 +56,15 @@ class TrainConfig(SamplingSettings):
     device: str | None = option(None, optional(text))
     output_dir: str | None = option(None, optional(_folder))
     progress: bool = option(True, flag)
+
+    def __new__(cls, *_: Any, **given: Any) -> "TrainConfig":
+        # The nearest spelling would mislead here: num_generations is not num_iterations.
+        for name in given:
+            if name in _TRL_NAMES:
+                raise GroupwiseError(f"TRL's {name} is not an option here. Use {_TRL_NAMES[name]}.")
+            if name in option_names():
+                raise GroupwiseError(f"{name} belongs to the objective: Objective.preset(..., {name}=...).")
+        return super().__new__(cls, **given)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -31,4 +31,4 @@ def summarise(
     succeeded = [reward is not None and reward >= threshold - 1e-9 for reward in judged]
     counts = [sum(succeeded[start : start + samples]) for start in range(0, len(succeeded), samples)]
     passes = {f"pass@{k}": fmean(pass_at(k, samples=samples, successes=n) for n in counts) for k in (1, samples)}
-    return {"reward": weighed.metrics["reward"]} | passes | weighed.metrics | length_metrics(groups) | scores.metrics
+    return {"reward": weighed.metrics["reward"]} | passes | weighed.metrics | length_metrics(groups)

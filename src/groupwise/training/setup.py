@@ -1,6 +1,7 @@
 """What happens before the first step: arguments are checked cheapest first, and the parts are put together."""
 
 from dataclasses import asdict
+from inspect import iscoroutinefunction, signature
 from typing import Any
 
 from groupwise.data.feed import Feed
@@ -92,11 +93,27 @@ def try_rewards(scorer: Scorer, prompt: Prompt, source: ModelSource, config: Tra
 def make_sampler(policy: Policy, source: ModelSource) -> Sampler:
     engine: Engine = GenerateEngine(policy.model)
     if isinstance(policy, TreePolicy):
-        engine = TreeEngine(policy.decode, working_memory(policy.model.device) // policy.cache_bytes_per_token)
+        engine = TreeEngine(policy.decoder, working_memory(policy.model.device) // policy.cache_bytes_per_token)
     return Sampler(engine, source.tokenizer, declared_stop_ids(policy.model, source.tokenizer))
 
 
-def warn_of_biased_sampling(config: TrainConfig) -> None:
+def check_callbacks(callbacks: Any) -> None:
+    def takes_metrics(callback: Any) -> bool:
+        try:
+            signature(callback).bind({})
+        except TypeError:
+            return False
+        except ValueError:  # some built-in functions have no signature
+            return True
+        return not iscoroutinefunction(callback)
+
+    if not isinstance(callbacks, list | tuple) or not all(map(takes_metrics, callbacks)):
+        raise GroupwiseError("callbacks must be a list of functions, not async, that each take a step's metrics.")
+
+
+def warn_of_doubtful_settings(config: TrainConfig) -> None:
+    if config.warmup_steps >= config.steps:
+        warn(f"The run ends before its warm-up does, so it never reaches learning_rate={config.learning_rate:g}.")
     if config.active_filters:
         warn(
             f"Sampling with {', '.join(config.active_filters)} biases the gradient: tokens are drawn from a filtered "

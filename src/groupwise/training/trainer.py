@@ -52,8 +52,7 @@ class Trainer:
         self.config = config = TrainConfig() if config is None else config
         if not isinstance(config, TrainConfig):
             raise GroupwiseError(f"config must be a TrainConfig, not {type(config).__name__}.")
-        if not isinstance(callbacks, list | tuple) or not all(map(callable, callbacks)):
-            raise GroupwiseError("callbacks must be a list of functions, each taking a step's metrics.")
+        setup.check_callbacks(callbacks)
         self._callbacks, self._scorer = callbacks, Scorer(rewards)
         self.objective = setup.fitted_objective(objective, config, self._scorer)
         self._folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
@@ -62,7 +61,7 @@ class Trainer:
         self._feed = setup.make_feed(data, source, self._scorer, config, config, config.shuffle_dataset)
         if config.check_rewards:
             setup.try_rewards(self._scorer, self._feed.first, source, config)
-        setup.warn_of_biased_sampling(config)
+        setup.warn_of_doubtful_settings(config)
 
         self.model, self.tokenizer = source.load(device), source.tokenizer
         keep_freed_memory()
@@ -74,7 +73,7 @@ class Trainer:
         self._progress.say(setup.describe(source, policy, self._feed, config, self._learner.token_budget))
 
         self.history: list[Metrics] = []
-        self._pending: deque[tuple[Batch, list[int], Metrics]] = deque()  # updates that the rollout batch still owes
+        self._pending: deque[tuple[Batch, list[int], Metrics, Scores]] = deque()  # the batch's remaining updates
         self._tokens = 0
 
     def train(self) -> list[Metrics]:
@@ -86,12 +85,12 @@ class Trainer:
                 if not self._pending:
                     warn(f"The data ran out after {len(self.history)} of {self.config.steps} steps.")
                     break
-                batch, rows, about_batch = self._pending[0]
+                batch, rows, about_batch, scores = self._pending[0]
                 about_update = self._learner.update(batch, rows)
                 self._pending.popleft()
                 elapsed = perf_counter() - started
                 times |= {"time/update": elapsed - sum(times.values()), "step_time": elapsed}
-                self._log({"step": len(self.history) + 1} | about_batch | about_update | times)
+                self._log(scores.beside({"step": len(self.history) + 1} | about_batch | about_update | times))
         return list(self.history)
 
     def evaluate(
@@ -114,7 +113,7 @@ class Trainer:
         groups, scores = self._answer(data, whole(at_least=1)("samples", samples), **sampling)
         weights = self.objective.reward_weights
         summary = summarise(groups, scores, reward_weights=weights, threshold=threshold, success_reward=success_reward)
-        return summary | {"prompts": len(groups)}
+        return scores.beside(summary | {"prompts": len(groups)})
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Write the model and its tokenizer, for `from_pretrained`."""
@@ -123,13 +122,13 @@ class Trainer:
     def _collect(self) -> Metrics:
         """Sample, score and weigh the next rollout batch, and queue its updates. Returns the time taken."""
         config, step, started = self.config, len(self.history), perf_counter()
-        if not (prompts := self._feed.take(config.prompts_per_batch)):
+        if not (prompts := self._feed.next_batch(config.prompts_per_batch)):
             return {}
         groups = self._sampler.sample(
             prompts, config.group_size, config, seed=f"{config.seed}/{step}", policy_version=step
         )
         sampled = perf_counter()
-        scores = self._scorer(groups, TrainerState(step, config.steps))
+        scores = self._score(groups)
         scored = perf_counter()
 
         batch = Batch.of(groups, self.objective)
@@ -146,15 +145,25 @@ class Trainer:
                 self._folder.start(self._recipe)
             self._folder.add_rollouts(groups, scores, weighed.advantages.tolist())
         self._tokens += sum(len(row.prompt) + len(row.completion) for row in batch.rows)
-        metrics = scores.metrics | weighed.metrics | length_metrics(groups) | self._feed.metrics
-        self._pending.extend((batch, rows, metrics | {"num_tokens": self._tokens}) for rows in updates)
+        self._feed.consume()
+        metrics = weighed.metrics | length_metrics(groups) | self._feed.metrics
+        self._pending.extend((batch, rows, metrics | {"num_tokens": self._tokens}, scores) for rows in updates)
         return {"time/sampling": sampled - started, "time/rewards": scored - sampled}
 
     def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:
         config, step, settings = self.config, len(self.history), self.config.sampling(**sampling)
         prompts = list(setup.make_feed(data, self._source, self._scorer, config, settings, shuffle=False).one_pass)
         groups = self._sampler.sample(prompts, samples, settings, seed=f"{config.seed}/evaluation", policy_version=step)
-        return groups, self._scorer(groups, TrainerState(step, config.steps))
+        return groups, self._score(groups)
+
+    def _score(self, groups: list[Group]) -> Scores:
+        scores = self._scorer(groups, TrainerState(len(self.history), self.config.steps))
+        if all(score is None for column in scores.by_reward.values() for score in column):
+            warn(
+                f"{', '.join(self._scorer.names)} returned None for every completion, so there is no reward to learn "
+                "from or to report. Check that it returns a number, and the columns that it reads."
+            )
+        return scores
 
     def _log(self, metrics: Metrics) -> None:
         self.history.append(metrics)
