@@ -109,6 +109,16 @@ def test_filters_shape_the_draw_but_not_the_recorded_log_prob(make_policy, filte
     assert_matches_plain_twin(policy, groups, {EOS}, **filters)
 
 
+def test_the_sampler_follows_the_weights_as_they_change():
+    policy = choose_policy(tiny_model())
+    sampler = sampler_of(policy)
+    before = token_ids(sample(sampler))
+    policy.model.load_state_dict(tiny_model(seed=1).state_dict())
+    groups = sample(sampler)
+    assert token_ids(groups) != before
+    assert_matches_plain_twin(policy, groups, {EOS})
+
+
 def test_members_that_part_late_inherit_their_shared_cache():
     policy = choose_policy(tiny_model())
     groups = sample(sampler_of(policy), size=8, temperature=0.15)

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from groupwise import GroupwiseWarning, Objective, register_surrogate
+from groupwise import GroupwiseError, GroupwiseWarning, Objective, register_surrogate
 from groupwise.objective.options import AGGREGATIONS
 from tests.objective.steps import ALL_PRESETS
 from tests.tiny import alone, tiny_model, tiny_trainer, vowels, weights
@@ -185,6 +185,39 @@ def test_dropout_stays_off_while_checkpointing_is_on(switch):
     assert step["kl"] == pytest.approx(0, abs=1e-9)
     assert step["sampling/sampling_logp_difference/max"] < 1e-4
     assert calls.count(True) == calls.count("pass") * (2 if switch else 1) > 0
+
+
+@pytest.mark.parametrize("fails_in", ["reference", "backward"])
+def test_running_out_of_memory_lowers_the_budget_and_gives_the_same_update(fails_in):
+    def allocate(tokens):
+        if tokens > 25:
+            raise torch.OutOfMemoryError
+
+    def watch(_module, _inputs, output):
+        if fails_in == "reference":
+            allocate(output.shape[1])
+        elif output.requires_grad:  # by then the later layers have their gradients
+            output.register_hook(lambda gradient: allocate(gradient.shape[1]))
+
+    roomy, cramped = (tiny_trainer(objective=Objective(beta=0.1), token_budget=200, **SETTINGS) for _ in range(2))
+    model = cramped._learner.reference.model if fails_in == "reference" else cramped.model
+    model.model.layers[0].mlp.register_forward_hook(watch)
+    with pytest.warns(GroupwiseWarning, match="Out of memory: repeating"):
+        cramped.train()
+    roomy.train()
+    assert cramped._learner.token_budget == 25
+    torch.testing.assert_close(weights(cramped.model), weights(roomy.model), rtol=0, atol=1e-6)
+
+
+@pytest.mark.filterwarnings("ignore:Out of memory")
+def test_when_not_even_one_row_fits_the_error_says_what_to_lower():
+    def refuse(_gradient):
+        raise torch.OutOfMemoryError
+
+    trainer = tiny_trainer()
+    trainer.model.lm_head.weight.register_hook(refuse)
+    with pytest.raises(GroupwiseError, match="Lower max_new_tokens"):
+        trainer.train()
 
 
 def test_a_non_finite_gradient_never_reaches_the_weights():

@@ -100,7 +100,7 @@ class _Step:
         query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # (slots, key heads, queries a key head, dim)
 
         recent = slice(0 if layer.window is None else max(0, stop - layer.window), stop)
-        own, own_mass = partial_attention(
+        own, own_mass = _partial_attention(
             query, cache.keys[:slots, :, recent], cache.values[:slots, :, recent], None, layer
         )
         shared, shared_mass = self._attend_to_prompts(query, cache, layer)
@@ -120,8 +120,19 @@ class _Step:
             self._biases[layer.window] = bias(visible[:, None, None], query)
         grid = query.new_zeros(prompts, key_heads, self._widest, *query.shape[2:])
         grid[self._prompts, :, self._members] = query
-        parts = partial_attention(
+        parts = _partial_attention(
             grid.flatten(2, 3), cache.prompt_keys, cache.prompt_values, self._biases[layer.window], layer
         )
         output, mass = (part.unflatten(2, (self._widest, -1))[self._prompts, :, self._members] for part in parts)
         return output, mass
+
+
+def _partial_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: Layer
+) -> tuple[Tensor, Tensor]:
+    if not query.is_cpu or layer.softcap is not None or key.shape[-1] != value.shape[-1]:
+        return partial_attention(query, key, value, mask, layer)
+    # The kernel behind scaled_dot_product_attention, which does not pass the normaliser on.
+    kernel = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+    output, normaliser = kernel(query, key, value, attn_mask=mask, scale=layer.scale)
+    return output, normaliser[..., None]

@@ -26,7 +26,7 @@ def pick_device(requested: str | None) -> torch.device:
 
 def working_memory(device: torch.device) -> int:
     """Bytes for activations or the sampler's cache. Free memory is not consulted, so that runs repeat."""
-    return torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else 2 * _GIB
+    return torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else 3 * _GIB
 
 
 def default_token_budget(policy: Policy) -> int:

@@ -1,11 +1,13 @@
 """From a scored rollout batch to new weights, in micro-batches that change nothing but speed and memory."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import deepcopy
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
+from groupwise.errors import GroupwiseError, warn
 from groupwise.objective.advantages import Advantages
 from groupwise.objective.loss import Loss
 from groupwise.objective.objective import Objective
@@ -19,6 +21,8 @@ from groupwise.training.batch import Batch
 from groupwise.training.config import TrainConfig
 from groupwise.training.optimizer import Optimizer
 from groupwise.types import Scores
+
+Result = TypeVar("Result")
 
 
 class Learner:
@@ -34,6 +38,34 @@ class Learner:
 
     def prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> Advantages:
         """Fix what all of the batch's `updates` share: advantages, and old and reference log-probs."""
+        return self._within_memory(batch, lambda: self._prepare(batch, scores, updates))
+
+    def update(self, batch: Batch, rows: list[int]) -> dict[str, float]:
+        """One optimizer step on `rows`, and its metrics."""
+        live, scored = batch.live(rows), self._rows_to_score(batch, rows)
+        trained = [row for row in scored if batch.advantages[row] != 0] if self._zero_advantage_is_inert else scored
+        watched = sorted(set(scored) - set(trained))
+        stats = self._within_memory(batch, lambda: self._accumulate(batch, rows, trained, watched))
+        self._controller.update(stats)
+        skipped = {"frac_rows_skipped": (len(live) - len(trained)) / max(len(live), 1)}
+        return stats.metrics | self._optimizer.step() | skipped
+
+    def _within_memory(self, batch: Batch, work: Callable[[], Result]) -> Result:
+        """Halves the token budget until `work` fits, down to checkpointed rows on their own."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError as error:
+                if self.token_budget < min(len(row.inputs) for row in batch.rows):
+                    raise GroupwiseError(
+                        "Out of memory with one completion at a time. Lower max_new_tokens or max_prompt_length, "
+                        "or use a smaller model."
+                    ) from error
+            # Out here the failed attempt's tensors are free again.
+            self.token_budget //= 2
+            warn(f"Out of memory: repeating the step with token_budget={self.token_budget}. The update is the same.")
+
+    def _prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> Advantages:
         used = sorted({row for rows in updates for row in rows})
         kl = None
         if self._options.use_kl_in_reward:
@@ -54,18 +86,9 @@ class Learner:
             batch.old_logps = self._measure(self._policy, batch, later)[0]
         return weighed
 
-    def update(self, batch: Batch, rows: list[int]) -> dict[str, float]:
-        """One optimizer step on `rows`, and its metrics."""
-        live, scored = batch.live(rows), self._rows_to_score(batch, rows)
-        trained = [row for row in scored if batch.advantages[row] != 0] if self._zero_advantage_is_inert else scored
-        self._optimizer.clear_gradients()
-        stats = self._accumulate(batch, rows, trained, watched=sorted(set(scored) - set(trained)))
-        self._controller.update(stats)
-        skipped = {"frac_rows_skipped": (len(live) - len(trained)) / max(len(live), 1)}
-        return stats.metrics | self._optimizer.step() | skipped
-
     def _accumulate(self, batch: Batch, rows: list[int], trained: list[int], watched: list[int]) -> Stats:
         """Add up the gradient of the `trained` rows. `watched` rows have none, but their entropies count."""
+        self._optimizer.clear_gradients()
         parts = self._micro_batches(batch, trained)
         # The entropy filter is fixed for the whole step before any backward pass. The first part's real pass serves.
         unseen = [row for part in parts[1:] for row in part] if self._options.filters_by_entropy else []
