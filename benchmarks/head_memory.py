@@ -1,0 +1,36 @@
+"""What a large vocabulary adds to peak memory: python -m benchmarks.head_memory."""
+
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+
+from tokenizers import Tokenizer, models
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+import groupwise as gw
+from benchmarks.workloads import GROUP_SIZE, hashed, peak_gib
+
+_LONG_COMPLETION = 2048
+
+
+def _peak_with_vocabulary(size: int) -> float:
+    """One whole step, with KL and the entropy bonus, of a model so narrow that its head is nearly all of it."""
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = LlamaConfig(vocab_size=size, max_position_embeddings=2 * _LONG_COMPLETION, eos_token_id=None, **shape)
+    (step,) = gw.Trainer(
+        LlamaForCausalLM(config),
+        [{"prompt": "go"}],
+        hashed,
+        tokenizer=PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"go": 0}, unk_token="go"))),
+        objective=gw.Objective.preset("grpo", beta=0.01, entropy_coef=0.01),
+        config=gw.TrainConfig(
+            steps=1, prompts_per_batch=1, group_size=GROUP_SIZE, max_new_tokens=_LONG_COMPLETION, device="cpu"
+        ),
+    ).train()
+    assert step["completions/min_length"] == _LONG_COMPLETION
+    return peak_gib()
+
+
+if __name__ == "__main__":
+    with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as fresh_process:
+        small, large = fresh_process.map(_peak_with_vocabulary, (256, 150_000))
+    print(f"A vocabulary of 256, then 150,000: {small:.2f} to {large:.2f} GiB ({large - small:+.2f})")

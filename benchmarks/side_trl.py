@@ -1,0 +1,62 @@
+"""One measurement of TRL. Runs in the peer's environment: python -m benchmarks.side_trl JOB RESULT."""
+
+import json
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from time import perf_counter
+from typing import Any
+
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, Measurement, Workload, hashed, peak_gib
+
+
+def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:
+    started, result = perf_counter(), Measurement()
+    from datasets import Dataset
+    from transformers import TrainerCallback
+    from trl import GRPOConfig, GRPOTrainer
+
+    class Clock(TrainerCallback):
+        def on_step_begin(self, *_: Any, **__: Any) -> None:
+            self.began = perf_counter()
+            result.start_up_seconds = result.start_up_seconds or self.began - started
+
+        def on_step_end(self, *_: Any, **__: Any) -> None:
+            result.seconds.append(perf_counter() - self.began)
+
+    class Timed(GRPOTrainer):
+        def _generate(self, prompts: list[Any]) -> Any:
+            began = perf_counter()
+            generated = super()._generate(prompts)
+            result.sampling_seconds.append(perf_counter() - began)
+            return generated
+
+    def counted(completion_ids: list[list[int]], **_: Any) -> list[float]:
+        result.sampled_tokens.append(sum(map(len, completion_ids)))
+        return hashed(completion_ids)
+
+    with TemporaryDirectory() as folder:
+        config = GRPOConfig(
+            output_dir=folder,
+            max_steps=steps,
+            gradient_accumulation_steps=workload.prompts * GROUP_SIZE // settings["per_device_train_batch_size"],
+            num_generations=GROUP_SIZE,
+            max_completion_length=workload.new_tokens,
+            learning_rate=LEARNING_RATE,
+            loss_type="dapo",
+            epsilon_high=0.28,
+            shuffle_dataset=False,
+            use_cpu=True,
+            bf16=False,
+            save_strategy="no",
+            disable_tqdm=True,
+            **settings,
+        )
+        Timed(MODEL, counted, config, Dataset.from_list(workload.rows(data, steps)), callbacks=[Clock()]).train()
+    result.peak_gib = peak_gib()
+    return result
+
+
+if __name__ == "__main__":
+    job = json.loads(sys.argv[1])
+    measure(Workload(**job["workload"]), Path(job["data"]), job["steps"], job["settings"]).write(Path(sys.argv[2]))

@@ -1,0 +1,67 @@
+"""The work that both trainers are given, and the record that each returns."""
+
+import json
+import resource
+import sys
+import zlib
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GROUP_SIZE = 8
+LEARNING_RATE = 1e-6
+_FIRST_ROW = 100
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompts: int
+    new_tokens: int
+    worked_examples: int = 0
+
+    def rows(self, data: Path, steps: int) -> list[dict[str, Any]]:
+        problems = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines()]
+        examples = "".join(f"{p['question']}\n{p['answer']}\n\n" for p in problems[: self.worked_examples])
+        asked = problems[_FIRST_ROW : _FIRST_ROW + steps * self.prompts]
+        return [{"prompt": [{"role": "user", "content": examples + p["question"]}]} for p in asked]
+
+
+WORKLOADS = {
+    "chat": Workload(prompts=4, new_tokens=128),
+    "long": Workload(prompts=2, new_tokens=384),
+    "context": Workload(prompts=2, new_tokens=32, worked_examples=4),
+}
+
+
+def hashed(completion_ids: list[list[int]], **_: Any) -> list[float]:
+    """A reward under which no group is tied, so that no work can be skipped."""
+    return [zlib.crc32(json.dumps(ids).encode()) / 2**32 for ids in completion_ids]
+
+
+@dataclass
+class Measurement:
+    """The lists have an entry for each step. The first step warms up, and is left out of every mean."""
+
+    start_up_seconds: float = 0.0
+    seconds: list[float] = field(default_factory=list)
+    sampling_seconds: list[float] = field(default_factory=list)
+    sampled_tokens: list[float] = field(default_factory=list)
+    limit_seconds: list[float] = field(default_factory=list)
+    peak_gib: float = 0.0
+
+    def mean(self, name: str) -> float:
+        values = getattr(self, name)
+        return fmean(values[1:] or values)
+
+    @property
+    def seconds_per_token(self) -> float:
+        return self.mean("seconds") / self.mean("sampled_tokens")
+
+    def write(self, path: Path) -> None:
+        path.write_text(json.dumps(asdict(self)))
+
+
+def peak_gib() -> float:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**30 if sys.platform == "darwin" else 2**20)
