@@ -102,6 +102,7 @@ def test_a_run_never_overwrites_a_model():
         ("final_number", "none.py:f", "no file 'none.py'"),
         ("final_number", "good.py:g", "Unknown function in good.py: 'g'.*Accepted: f"),
         ("final_number", "bad.py:f", "bad.py raised SyntaxError"),
+        ("  preset: gspo\n  beta: 1e-2\n", "", "'objective' is empty"),
         (RECIPE, "- a list", "must map names to values"),
         (RECIPE, "", "needs 'model'"),
     ],

@@ -33,7 +33,9 @@ def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
     for key in ("model", "tokenizer", "data"):
         if recipe.get(key) is not None:
             recipe[key] = _located(text(key, recipe[key]), path.parent)
-    objective = recipe.get("objective")
+    objective = recipe.get("objective", {})
+    if objective is None:
+        raise GroupwiseError(f"'objective' is empty in {path}. Name a preset, or remove the key to get dapo.")
     objective = {"preset": objective} if isinstance(objective, str) else _section("objective", objective)
     config = _section("config", recipe.get("config"))
 

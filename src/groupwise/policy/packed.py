@@ -21,8 +21,9 @@ def packed_linears(model: nn.Module) -> AbstractContextManager[None]:
 
 def _packable(model: nn.Module) -> Iterator[nn.Linear]:
     for layer in model.modules():
-        plain = type(layer) is nn.Linear and "forward" not in vars(layer)
-        if plain and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+        if type(layer) is not nn.Linear or "forward" in vars(layer):
+            continue  # it may compute something else
+        if layer.weight.is_cpu and layer.weight.dtype == torch.float32:
             yield layer
 
 
