@@ -88,7 +88,7 @@ def main(
     print("| Workload | Trainer | Step (s) | Sampling | Update | Tokens | Ratio | Of limit | Peak GiB | Start-up (s) |")
     print("|---" * 10 + "|", flush=True)
     for name in workloads or WORKLOADS:
-        ours = measure("groupwise", WORKLOADS[name], data, steps, limit=True)
+        ours = measure("groupwise", WORKLOADS[name], data, steps)
         print(_row(name, "groupwise", ours, ours), flush=True)
         print(_row(name, "TRL", _trl(name, data, steps), ours), flush=True)
 

@@ -24,7 +24,7 @@ def make_trainer(workload: Workload, data: Path, steps: int, **arguments: Any) -
     return gw.Trainer(MODEL, workload.rows(data, steps), hashed, objective=objective, config=config, **arguments)
 
 
-def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:
+def measure(workload: Workload, data: Path, steps: int) -> Measurement:
     started = perf_counter()
     from benchmarks.limit import Passes
 
@@ -38,11 +38,10 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
         result.seconds.append(step["step_time"])
         result.sampling_seconds.append(step["time/sampling"])
         result.sampled_tokens.append(step["completions/mean_length"] * workload.prompts * GROUP_SIZE)
-    if settings["limit"]:
-        result.limit_seconds = passes.limit_seconds(trainer.model)
+    result.limit_seconds = passes.limit_seconds(trainer.model)
     return result
 
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    measure(Workload(**job["workload"]), Path(job["data"]), job["steps"], job["settings"]).write(Path(sys.argv[2]))
+    measure(Workload(**job["workload"]), Path(job["data"]), job["steps"]).write(Path(sys.argv[2]))

@@ -30,7 +30,7 @@ class Feed:
     ) -> None:
         if shuffle and is_stream(data):
             raise GroupwiseError("shuffle_dataset needs data with a length. Shuffle the stream itself, or pass a list.")
-        self._data, self._encode, self._check, self._limit = data, encode, check, max_prompt_length
+        self._data, self.encode, self._check, self._limit = data, encode, check, max_prompt_length
         self.too_long = 0
         self._taken = 0
         self._waiting: list[Prompt] = []
@@ -75,7 +75,7 @@ class Feed:
 
     def _read(self) -> Iterator[Prompt]:
         for source, row in read_rows(self._data):
-            prompt = self._encode(source, row)
+            prompt = self.encode(source, row)
             self._check(prompt)
             if self._limit is None or len(prompt.token_ids) <= self._limit:
                 yield prompt

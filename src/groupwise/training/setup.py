@@ -137,8 +137,7 @@ def describe(source: ModelSource, policy: Policy, feed: Feed, config: TrainConfi
         f"{config.max_new_tokens} tokens, for {steps_a_batch} of the {config.steps} steps",
         f"Step: {rows / config.steps_per_generation:g} completions, in micro-batches of up to {token_budget:,} tokens",
     ]
-    plain = isinstance(feed.first.content, str) and not config.use_chat_template and config.system_prompt is None
-    if plain and source.tokenizer.chat_template:
+    if feed.encode.is_plain(feed.first.content) and source.tokenizer.chat_template:
         lines.append(
             "Note: text prompts go to this chat model as they are. use_chat_template makes them user messages."
         )
