@@ -1,11 +1,13 @@
-"""The machine's limit: a step's products with the weights, alone and back to back, each by the fastest routine.
+"""The machine's limit: a step's matrix products alone and back to back, each by the fastest of the routines tried.
 
-Attention's products and any recomputation are left out, so the limit is a little lower than could be reached.
+Nothing that is computed twice counts, and attention counts only the pairs of tokens that see each other.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, partial
 from time import perf_counter
 from typing import Any
 from unittest.mock import patch
@@ -13,72 +15,140 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
+from groupwise.policy.backbone import Backbone
+from groupwise.policy.decoding import TreeDecoding
 from groupwise.policy.head import Head
+from groupwise.policy.joined import sibling_linears
+from groupwise.policy.products import onednn_linear, packed_copy, plain_linears
+from groupwise.policy.tree import PrefixTree
 
 _HEAD_ROWS = 512  # the head's logits are made in pieces here too
+_BLOCK = 128  # of queries in a tree
+_MANY_ROWS = 256
+
+
+@dataclass(frozen=True)
+class _Attention:
+    batch: int
+    queries: int
+    keys: int
+    times: float  # 1 for a forward pass, 3 with a backward pass
 
 
 class Passes:
-    """Records, for each step, the rows of every pass through the layers or the head, and whether it has a backward."""
+    """Records, for each step, the shapes of the products with weights and of those in attention."""
 
     def __init__(self) -> None:
-        self._steps: list[list[tuple[str, int, bool]]] = [[]]
+        self._steps: list[tuple[list[tuple[str, int, bool]], list[_Attention]]] = []
+        self.end_step()
 
     def end_step(self) -> None:
-        self._steps.append([])
+        self._products, self._attention = step = [], []
+        self._steps.append(step)
 
     @contextmanager
-    def watching(self, model: Any) -> Iterator[None]:
-        def note(part: str, rows: int) -> None:
-            self._steps[-1].append((part, rows, torch.is_grad_enabled()))
+    def watching(self) -> Iterator[None]:
+        def before(owner: type, name: str, note: Callable[..., None]) -> Any:
+            own = getattr(owner, name)
+            return patch.object(owner, name, lambda *arguments: note(*arguments) or own(*arguments))
 
-        def score(head: Head, hidden: Tensor, nodes: Tensor, *rest: Any) -> Any:
-            for piece in nodes.unique().split(_HEAD_ROWS):
-                note("head", len(piece))
-            return own_score(head, hidden, nodes, *rest)
-
-        def logits(head: Head, hidden: Tensor) -> Tensor:
-            note("head", len(hidden))
-            return own_logits(head, hidden)
-
-        own_score, own_logits = Head.score, Head.logits
-        embedding = model.get_input_embeddings()
         with (
-            embedding.register_forward_pre_hook(lambda _, inputs: note("layers", inputs[0].numel())),
-            patch.multiple(Head, score=score, logits=logits),
+            before(Head, "score", self._note_scores),
+            before(Head, "logits", lambda _, hidden: self._products.append(("head", len(hidden), False))),
+            before(Backbone, "tree_attention", self._note_tree),
+            before(TreeDecoding, "advance", self._note_decoding),
         ):
             yield
 
+    def _note_scores(self, _head: Head, _hidden: Tensor, nodes: Tensor, *_: Any) -> None:
+        self._products += [("head", len(rows), torch.is_grad_enabled()) for rows in nodes.unique().split(_HEAD_ROWS)]
+
+    def _note_tree(self, _backbone: Backbone, tree: PrefixTree) -> None:
+        self._products.append(("layers", len(tree), torch.is_grad_enabled()))
+        times = len(tree) / _BLOCK * (3 if torch.is_grad_enabled() else 1)
+        self._attention.append(_Attention(1, _BLOCK, int(tree.positions.float().mean()) + 1, times))
+
+    def _note_decoding(self, decoding: TreeDecoding, parents: list[int], _tokens: list[int]) -> None:
+        self._products.append(("layers", len(parents), False))
+        members = Counter(decoding._branch_prompts[parent] for parent in parents)
+        prompt_tokens = sum(decoding._lengths[prompt] for prompt in members) // len(members)
+        self._attention.append(_Attention(len(members), len(parents) // len(members), prompt_tokens, 1))
+        self._attention.append(_Attention(len(parents), 1, max(decoding._steps // 8 * 8, 2), 1))
+
     @torch.no_grad()
-    def limit_seconds(self, model: Any) -> list[float]:
-        layers = [module.weight for module in model.base_model.modules() if isinstance(module, nn.Linear)]
-        weights = {"layers": layers, "head": [model.get_output_embeddings().weight]}
-        packed = {part: [torch.ops.mkldnn._reorder_linear_weight(w, 32) for w in ws] for part, ws in weights.items()}
+    def limit_seconds(self, model: Any) -> tuple[list[float], list[float]]:
+        """For each step: the products with weights, and those in attention. Leaves out the first step."""
+        weights, attention = cache(_WeightProducts(model).seconds), cache(partial(_attention_seconds, model))
+        steps = self._steps[1:-1]
+        return (
+            [0.0, *(sum(weights(*each) for each in products) for products, _ in steps)],
+            [0.0, *(sum(each.times * attention(each.batch, each.queries, each.keys) for each in a) for _, a in steps)],
+        )
 
-        @cache
-        def seconds(part: str, rows: int, backward: bool) -> float:
-            # With many rows the time is not spent fetching weights, so a fifth of the layers stand for all.
-            count = len(weights[part]) // 5 if part == "layers" and rows > 256 else len(weights[part])
-            plain, ready = weights[part][:count], packed[part][:count]
-            x = {width: torch.randn(rows, width) for width in {side for w in plain for side in w.shape}}
-            total = _fastest(
-                lambda: [x[w.shape[1]] @ w.T for w in plain], lambda: [_onednn(x[w.shape[1]], w) for w in ready]
+
+class _WeightProducts:
+    def __init__(self, model: Any) -> None:
+        def joined(layer: nn.Module) -> list[Tensor]:
+            groups = list(sibling_linears(layer))
+            singles = [[each] for each in plain_linears(layer) if not any(each in group for group in groups)]
+            return [torch.cat([each.weight for each in group]) for group in groups + singles]
+
+        layers = [weight for layer in model.base_model.layers for weight in joined(layer)]
+        self._weights = {"layers": layers, "head": [model.get_output_embeddings().weight]}
+        self._packed = {part: [packed_copy(w, None) for w in weights] for part, weights in self._weights.items()}
+
+    def seconds(self, part: str, rows: int, backward: bool) -> float:
+        # With many rows the time is not spent fetching weights, so a fifth of the layers stand for all.
+        every = self._weights[part]
+        count = len(every) // 5 if part == "layers" and rows > _MANY_ROWS else len(every)
+        plain, packed = every[:count], self._packed[part][:count]
+        x = {width: torch.randn(rows, width) for width in {side for w in plain for side in w.shape}}
+        total = _fastest(
+            lambda: [x[w.shape[1]] @ w.T for w in plain],
+            lambda: [product(x[w.shape[1]]) for w, product in zip(plain, packed, strict=True)],
+        )
+        if backward:
+            turned = {width: each.T.contiguous() for width, each in x.items()}
+            total += _fastest(
+                lambda: [x[len(w)] @ w for w in plain], lambda: [onednn_linear(x[len(w)], w.T) for w in plain]
             )
-            if backward:
-                total += _fastest(
-                    lambda: [x[len(w)] @ w for w in plain], lambda: [_onednn(x[len(w)], w.T) for w in plain]
-                )
-                total += _fastest(
-                    lambda: [x[len(w)].T @ x[w.shape[1]] for w in plain],
-                    lambda: [_onednn(x[len(w)].T, x[w.shape[1]].T) for w in plain],
-                )
-            return total * len(weights[part]) / count
-
-        return [sum(seconds(*each) for each in step) for step in self._steps[:-1]]
+            total += _fastest(
+                lambda: [x[len(w)].T @ x[w.shape[1]] for w in plain],
+                lambda: [onednn_linear(turned[len(w)], x[w.shape[1]].T) for w in plain],
+            )
+        return total * len(every) / count
 
 
-def _onednn(inputs: Tensor, weight: Tensor) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(inputs, weight, None, "none", [], "")
+def _attention_seconds(model: Any, batch: int, queries: int, keys: int) -> float:
+    """Scores and weighted values of every layer, each of which has keys and values of its own."""
+    config = model.config
+    heads, sharing = batch * config.num_key_value_heads, config.num_attention_heads // config.num_key_value_heads
+    query, weights = (torch.ones(heads, queries * sharing, width) for width in (config.head_dim, keys))
+    cached = torch.ones(config.num_hidden_layers, 2, heads, keys, config.head_dim)
+    layers = [(key.mT, value) for key, value in cached]
+    routines = [_by_torch, _by_loops if queries == 1 else _by_onednn]
+    if queries == 1:
+        for sizes, tensor in (((0,), query), ((0, 2), weights), ((0, 2), layers[0][0]), ((0, 1), layers[0][1])):
+            torch._dynamo.maybe_mark_dynamic(tensor, sizes)
+
+    def every_layer(routine: Callable[..., object]) -> None:
+        for key, value in layers:
+            routine(query, key, weights, value)
+
+    return _fastest(*(partial(every_layer, routine) for routine in routines))
+
+
+def _by_torch(query: Tensor, key: Tensor, weights: Tensor, value: Tensor) -> object:
+    return query.bmm(key), weights.bmm(value)
+
+
+def _by_onednn(query: Tensor, key: Tensor, weights: Tensor, value: Tensor) -> object:
+    return [onednn_linear(a, b.T) for pair in ((query, key), (weights, value)) for a, b in zip(*pair, strict=True)]
+
+
+@torch.compile
+def _by_loops(query: Tensor, key: Tensor, weights: Tensor, value: Tensor) -> object:
+    return (query[..., None] * key[:, None]).sum(2), (weights[..., None] * value[:, None]).sum(2)
 
 
 def _fastest(*routines: Callable[[], object]) -> float:
@@ -87,5 +157,5 @@ def _fastest(*routines: Callable[[], object]) -> float:
         routine()
         return perf_counter() - began
 
-    best = min(routines, key=timed)
+    best = min(routines, key=lambda routine: min(timed(routine), timed(routine)))
     return min(timed(best), timed(best))

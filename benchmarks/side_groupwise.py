@@ -2,6 +2,7 @@
 
 import json
 import sys
+import warnings
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -10,38 +11,47 @@ import groupwise as gw
 from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, Measurement, Workload, hashed, peak_gib
 
 
-def make_trainer(workload: Workload, data: Path, steps: int, **arguments: Any) -> "gw.Trainer":
+def make_trainer(
+    workload: Workload, data: Path, steps: int, callback: Any, *, real_reward: bool = False, **settings: Any
+) -> "gw.Trainer":
+    """A run of the default length, which decides whether it compiles, cut short by a stream that ends."""
+    from groupwise.rewards import final_number
+
+    warnings.filterwarnings("ignore", "The data ran out")
     config = gw.TrainConfig(
-        steps=steps,
         prompts_per_batch=workload.prompts,
         group_size=GROUP_SIZE,
         max_new_tokens=workload.new_tokens,
         learning_rate=LEARNING_RATE,
-        shuffle_dataset=False,
         device="cpu",
+        **settings,
     )
     objective = gw.Objective.preset("dapo", mask_truncated_completions=False)
-    return gw.Trainer(MODEL, workload.rows(data, steps), hashed, objective=objective, config=config, **arguments)
+    rows, reward = iter(workload.rows(data, steps)), final_number if real_reward else hashed
+    return gw.Trainer(MODEL, rows, reward, objective=objective, config=config, callbacks=[callback])
 
 
-def measure(workload: Workload, data: Path, steps: int) -> Measurement:
+def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:
     started = perf_counter()
     from benchmarks.limit import Passes
 
     passes = Passes()
-    trainer = make_trainer(workload, data, steps, callbacks=[lambda _: passes.end_step()])
+    trainer = make_trainer(workload, data, steps, lambda _: passes.end_step(), **settings)
     result = Measurement(start_up_seconds=perf_counter() - started)
-    with passes.watching(trainer.model):
+    with passes.watching():
         history = trainer.train()
     result.peak_gib = peak_gib()
     for step in history:
         result.seconds.append(step["step_time"])
         result.sampling_seconds.append(step["time/sampling"])
         result.sampled_tokens.append(step["completions/mean_length"] * workload.prompts * GROUP_SIZE)
-    result.limit_seconds = passes.limit_seconds(trainer.model)
+        result.skipped_shares.append(step["frac_rows_skipped"])
+    if not settings:
+        result.weights_limit_seconds, attention = passes.limit_seconds(trainer.model)
+        result.limit_seconds = [sum(parts) for parts in zip(result.weights_limit_seconds, attention, strict=True)]
     return result
 
 
 if __name__ == "__main__":
     job = json.loads(sys.argv[1])
-    measure(Workload(**job["workload"]), Path(job["data"]), job["steps"]).write(Path(sys.argv[2]))
+    measure(Workload(**job["workload"]), Path(job["data"]), job["steps"], job["settings"]).write(Path(sys.argv[2]))

@@ -35,11 +35,12 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
         result.sampled_tokens.append(sum(map(len, completion_ids)))
         return hashed(completion_ids)
 
+    rows = settings.get("per_device_train_batch_size", GRPOConfig.per_device_train_batch_size)
     with TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
             max_steps=steps,
-            gradient_accumulation_steps=workload.prompts * GROUP_SIZE // settings["per_device_train_batch_size"],
+            gradient_accumulation_steps=workload.prompts * GROUP_SIZE // rows,
             num_generations=GROUP_SIZE,
             max_completion_length=workload.new_tokens,
             learning_rate=LEARNING_RATE,

@@ -20,16 +20,19 @@ class Workload:
     prompts: int
     new_tokens: int
     worked_examples: int = 0
+    trl_starting_rows: int = 2  # in a micro-batch
 
     def rows(self, data: Path, steps: int) -> list[dict[str, Any]]:
         problems = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines()]
         examples = "".join(f"{p['question']}\n{p['answer']}\n\n" for p in problems[: self.worked_examples])
         asked = problems[_FIRST_ROW : _FIRST_ROW + steps * self.prompts]
-        return [{"prompt": [{"role": "user", "content": examples + p["question"]}]} for p in asked]
+        return [
+            {"prompt": [{"role": "user", "content": examples + p["question"]}], "answer": p["answer"]} for p in asked
+        ]
 
 
 WORKLOADS = {
-    "chat": Workload(prompts=4, new_tokens=128),
+    "chat": Workload(prompts=4, new_tokens=128, trl_starting_rows=4),
     "long": Workload(prompts=2, new_tokens=384),
     "context": Workload(prompts=2, new_tokens=32, worked_examples=4),
 }
@@ -49,6 +52,8 @@ class Measurement:
     sampling_seconds: list[float] = field(default_factory=list)
     sampled_tokens: list[float] = field(default_factory=list)
     limit_seconds: list[float] = field(default_factory=list)
+    weights_limit_seconds: list[float] = field(default_factory=list)  # the limit without attention
+    skipped_shares: list[float] = field(default_factory=list)
     peak_gib: float = 0.0
 
     def mean(self, name: str) -> float:

@@ -4,6 +4,8 @@ import string
 
 import torch
 from tokenizers import Tokenizer, decoders, models, processors
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from groupwise import TrainConfig, Trainer
@@ -123,3 +125,12 @@ def assert_same_gradients(got, want, tolerance=1e-3):
     assert floor > 0
     for name, gradient in want.items():
         assert (got[name] - gradient).norm() <= tolerance * max(gradient.norm(), floor * 10), name
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        self.elements = max([self.elements, *(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))])
+        return result

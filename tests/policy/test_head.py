@@ -1,12 +1,11 @@
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from groupwise.policy.head import Head
 from groupwise.policy.policies import Row
 from groupwise.policy.probe import choose_policy
-from tests.tiny import tiny_model
+from groupwise.policy.products import bfloat16_linear
+from tests.tiny import LargestTensor, tiny_model
 
 
 def plain_head(layer, hidden, nodes, targets, temperature, scale=1.0, softcap=None):
@@ -43,10 +42,15 @@ def test_values_and_gradients_match_the_plain_head(bias, temperature, finish, us
     torch.testing.assert_close(*gradients, rtol=0, atol=1e-9)
 
 
-def test_the_softmax_of_a_half_precision_head_is_in_float32():
-    layer, hidden, nodes, targets = problem(torch.bfloat16)
-    got = Head(layer).score(hidden, nodes, targets, 0.7)
-    torch.testing.assert_close(got, plain_head(layer, hidden, nodes, targets, 0.7), rtol=0, atol=1e-4)
+def test_with_products_in_bfloat16_the_softmax_and_the_gradients_sums_are_in_float32():
+    layer, hidden, nodes, targets = problem(torch.float32)
+    got = Head(layer).score(hidden, nodes, targets, 0.7, bfloat16_linear)
+    want = plain_head(lambda x: bfloat16_linear(x, *layer.parameters()), hidden, nodes, targets, 0.7)
+    torch.testing.assert_close(got, want, rtol=0, atol=1e-4)
+    gradients = (torch.autograd.grad(logps.sum(), [hidden, *layer.parameters()]) for logps, _ in (got, want))
+    for ours, plain in zip(*gradients, strict=True):
+        assert ours.dtype == torch.float32
+        assert (ours - plain).norm() < 2**-7 * plain.norm()
 
 
 def test_a_frozen_head_still_passes_the_gradient_on():
@@ -54,15 +58,6 @@ def test_a_frozen_head_still_passes_the_gradient_on():
     layer.requires_grad_(False)
     results = Head(layer).score(hidden, nodes, targets, 1.0), plain_head(layer, hidden, nodes, targets, 1.0)
     torch.testing.assert_close(*(torch.autograd.grad(logps.sum(), hidden) for logps, _ in results))
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **kwargs or {})
-        self.elements = max([self.elements, *(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))])
-        return result
 
 
 def test_with_a_large_vocabulary_nothing_of_tokens_by_vocabulary_is_made_or_kept():

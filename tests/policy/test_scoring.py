@@ -52,17 +52,20 @@ def test_padded_rows_on_a_model_with_absolute_positions():
     assert_matches_plain_twin(PlainPolicy(tiny_model("gpt2")), branching_rows())
 
 
-@pytest.mark.real_model
-def test_smollm(smollm):
-    model, tokenizer = smollm
+def smollm_rows(tokenizer):
     questions = ["What is the capital of France?", "Name a colour, and then count from one to five. " * 10]
     answers = ["The capital is Paris.<|im_end|>", "The capital of France is", "<|im_end|>"]
     chats = [[{"role": "user", "content": question}] for question in questions]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"] for chat in chats]
+    return [Row(tuple(prompt), tuple(tokenizer.encode(answer))) for prompt in prompts for answer in answers]
+
+
+@pytest.mark.real_model
+def test_smollm(smollm):
+    model, tokenizer = smollm
     policy = choose_policy(model)
     assert isinstance(policy, TreePolicy)
-    rows = [Row(tuple(prompt), tuple(tokenizer.encode(answer))) for prompt in prompts for answer in answers]
-    assert_matches_plain_twin(policy, rows, temperature=1.0)
+    assert_matches_plain_twin(policy, smollm_rows(tokenizer), temperature=1.0)
 
 
 def test_no_token_is_computed_twice():

@@ -29,23 +29,31 @@ def test_every_distinct_prefix_is_one_node(sequences):
     assert [tuple(tree.token_ids[path].tolist()) for path in tree.paths] == sequences
 
 
-@pytest.mark.parametrize("window", [None, 1, 50])
-def test_across_blocks_a_node_sees_its_own_path_and_nothing_else(window):
-    random, sequences = Random(0), [(0,)]
+def long_sequences(random):
+    sequences = [(0,)]
     for _ in range(10):
         stem = random.choice(sequences)
         sequences.append(
             stem[: random.randint(0, len(stem))] + tuple(random.choices(range(9), k=random.randint(1, 700)))
         )
-    tree = PrefixTree.of(sequences)
-    seen = torch.zeros(len(tree), len(tree), dtype=torch.bool)
-    for block in tree.blocks():
-        seen[block.queries, block.keys] = tree.visible(block, window)
-    expected = torch.zeros_like(seen)
+    return sequences
+
+
+def paths_in_view(tree, window):
+    expected = torch.zeros(len(tree), len(tree), dtype=torch.bool)
     for path in tree.paths:
         for depth, node in enumerate(path):
             expected[node, path[max(0, depth + 1 - (window or len(path))) : depth + 1]] = True
-    assert torch.equal(seen, expected)
+    return expected
+
+
+@pytest.mark.parametrize("window", [None, 1, 50])
+def test_across_blocks_a_node_sees_its_own_path_and_nothing_else(window):
+    tree = PrefixTree.of(long_sequences(Random(0)))
+    seen = torch.zeros(len(tree), len(tree), dtype=torch.bool)
+    for block in tree.blocks(128):
+        seen[block.queries, block.keys] = tree.visible(block, window)
+    assert torch.equal(seen, paths_in_view(tree, window))
 
 
 @seeded
@@ -58,6 +66,7 @@ def test_micro_batches_hold_every_row_once_and_keep_to_the_budget(rows, budget):
         parts = policy.split(rows, budget)
         assert sorted(row for part in parts for row in part) == list(range(len(rows)))
         assert all(len(part) == 1 or cost([rows[row].inputs for row in part]) <= budget for part in parts)
+        assert not rows or policy.computed_tokens(rows) == cost([row.inputs for row in rows])
 
 
 def test_a_group_is_split_only_if_it_does_not_fit_alone():

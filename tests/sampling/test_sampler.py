@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import replace
 from random import Random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,13 +18,13 @@ from transformers import (
 )
 
 from groupwise import GroupwiseError
-from groupwise.policy.loading import ModelSource
+from groupwise.policy.budget import TokenBudget
 from groupwise.policy.policies import PlainPolicy, Row
 from groupwise.policy.probe import choose_policy
 from groupwise.sampling.draft import Draft, StopRule
-from groupwise.sampling.draw import extend
+from groupwise.sampling.draw import extend, filtered
 from groupwise.sampling.settings import SamplingSettings
-from groupwise.training.setup import make_sampler
+from groupwise.training.machinery import make_sampler
 from groupwise.types import Prompt
 from tests.tiny import ARCHITECTURES, BOS, END, EOS, ID, ON_THE_FALLBACK, alone, tiny_model, tiny_tokenizer
 
@@ -41,7 +42,7 @@ both_engines = pytest.mark.parametrize("make_policy", [choose_policy, PlainPolic
 
 
 def sampler_of(policy, tokenizer=None):
-    return make_sampler(policy, ModelSource(policy.model, tokenizer or tiny_tokenizer()))
+    return make_sampler(policy, tokenizer or tiny_tokenizer(), TokenBudget(policy))
 
 
 def sample(sampler, prompts=PROMPTS, size=4, seed="0", **settings):
@@ -126,15 +127,18 @@ def test_members_that_part_late_inherit_their_shared_cache():
     assert_matches_plain_twin(policy, groups, {EOS}, temperature=0.15)
 
 
-@pytest.mark.real_model
-def test_smollm(smollm):
-    model, tokenizer = smollm
+def assert_smollm_matches_plain_twin(policy, tokenizer):
     chats = [[{"role": "user", "content": text}] for text in ("Say hi.", "What is the capital of Italy? One word.")]
     prompts = [tuple(tokenizer.apply_chat_template(chat, add_generation_prompt=True)["input_ids"]) for chat in chats]
-    policy, settings = choose_policy(model), {"max_new_tokens": 8, "temperature": 0.9}
+    settings = {"max_new_tokens": 8, "temperature": 0.9}
     assert not isinstance(policy, PlainPolicy)
     groups = sample(sampler_of(policy, tokenizer), prompts, size=3, **settings)
     assert_matches_plain_twin(policy, groups, {tokenizer.eos_token_id}, **settings)
+
+
+@pytest.mark.real_model
+def test_smollm(smollm):
+    assert_smollm_matches_plain_twin(choose_policy(smollm[0]), smollm[1])
 
 
 @both_engines
@@ -173,6 +177,20 @@ def test_top_k_lifts_a_token_without_changing_its_recorded_log_prob():
     assert sum(d.token_ids == [0] for d in drafts) / 4000 == pytest.approx(0.625, abs=0.02)
 
 
+@pytest.mark.parametrize("vocabulary", [3, 256, 1000])
+def test_a_draw_lands_where_a_plain_cumulative_sum_puts_it(vocabulary):
+    generator, settings = torch.Generator().manual_seed(0), SamplingSettings(top_k=max(vocabulary // 100, 2))
+    logits = 3 * torch.randn(20, vocabulary, generator=generator)
+    logits[:, [0, -1]] = -math.inf if vocabulary > 3 else 0
+    draws = [0.0, math.nextafter(1, 0), *torch.rand(50, generator=generator).tolist()]
+    stop = StopRule(settings, set(), tiny_tokenizer())
+    branches = [[Draft(None, SimpleNamespace(random=draw.__float__), stop) for draw in draws] for _ in logits]
+    extend(branches, logits, settings)
+    for drafts, probs in zip(branches, filtered(logits.softmax(1), settings), strict=True):
+        ends = probs.double().cumsum(0)
+        assert [draft.token_ids[0] for draft in drafts] == [int((ends <= draw * ends[-1]).sum()) for draw in draws]
+
+
 def test_prefixes_are_computed_once_and_finished_rows_leave():
     policy, computed = choose_policy(tiny_model()), []
     policy.model.model.layers[0].mlp.register_forward_hook(lambda _m, _i, output: computed.append(output.shape[1]))
@@ -187,6 +205,13 @@ def test_draws_do_not_depend_on_how_rows_are_batched(cache_tokens):
     sampler = sampler_of(choose_policy(tiny_model()))
     cramped = replace(sampler, engine=replace(sampler.engine, cache_tokens=cache_tokens))
     assert token_ids(sample(cramped)) == token_ids(sample(sampler))
+
+
+def test_prompts_that_are_computed_in_several_parts_give_the_same_draws():
+    policy = choose_policy(tiny_model())
+    sampler = sampler_of(policy)
+    piecemeal = replace(sampler, engine=replace(sampler.engine, decoder=lambda: policy.decoder(prefill_tokens=4)))
+    assert token_ids(sample(piecemeal)) == token_ids(sample(sampler))
 
 
 def test_a_seed_repeats_the_draws_and_members_differ():

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from groupwise import GroupwiseError, GroupwiseWarning, Objective, register_surrogate
+from groupwise import GroupwiseWarning, Objective, register_surrogate
 from groupwise.objective.options import AGGREGATIONS
 from tests.objective.steps import ALL_PRESETS
 from tests.tiny import alone, tiny_model, tiny_trainer, vowels, weights
@@ -57,9 +57,9 @@ def plain_training(model, trainer, folder):
     return history
 
 
-def check(folder, objective, kind="gpt2", **config):
+def check(folder, objective, model="gpt2", **config):
     """GPT-2 computes in float64 throughout, where Llama's norms drop to float32."""
-    model = tiny_model(kind).double()
+    model = (tiny_model(model) if isinstance(model, str) else model).double()
     twin, start = deepcopy(model), weights(model)
     config = SETTINGS | {"steps": 5, "num_iterations": 2, "prompts_per_batch": 4, "shuffle_dataset": False} | config
     trainer = tiny_trainer(model, rewards=partly_tied, objective=objective, output_dir=folder, **config)
@@ -169,57 +169,6 @@ def test_there_is_a_reference_only_with_kl():
     assert history[1]["kl"] > 1e-4
 
 
-@pytest.mark.parametrize("switch", ["config", "model", "budget", None])
-def test_dropout_stays_off_while_checkpointing_is_on(switch):
-    model, calls = tiny_model("gpt2", resid_pdrop=0.1, attn_pdrop=0.1, embd_pdrop=0.1).train(), []
-    model.transformer.h[0].ln_1.register_forward_hook(lambda *_: calls.append(torch.is_grad_enabled()))
-    model.transformer.wpe.register_forward_hook(lambda *_: calls.append("pass" if torch.is_grad_enabled() else None))
-    for layer in model.transformer.h:
-        layer.gradient_checkpointing = switch == "model"
-    config = {"config": {"gradient_checkpointing": True}, "budget": {"token_budget": 2}}.get(switch, {})
-    trainer = tiny_trainer(model, objective=Objective(beta=0.1), steps=1, **config)
-    model.train()
-
-    (step,) = trainer.train()
-
-    assert step["kl"] == pytest.approx(0, abs=1e-9)
-    assert step["sampling/sampling_logp_difference/max"] < 1e-4
-    assert calls.count(True) == calls.count("pass") * (2 if switch else 1) > 0
-
-
-@pytest.mark.parametrize("fails_in", ["reference", "backward"])
-def test_running_out_of_memory_lowers_the_budget_and_gives_the_same_update(fails_in):
-    def allocate(tokens):
-        if tokens > 25:
-            raise torch.OutOfMemoryError
-
-    def watch(_module, _inputs, output):
-        if fails_in == "reference":
-            allocate(output.shape[1])
-        elif output.requires_grad:  # by then the later layers have their gradients
-            output.register_hook(lambda gradient: allocate(gradient.shape[1]))
-
-    roomy, cramped = (tiny_trainer(objective=Objective(beta=0.1), token_budget=200, **SETTINGS) for _ in range(2))
-    model = cramped._learner.reference.model if fails_in == "reference" else cramped.model
-    model.model.layers[0].mlp.register_forward_hook(watch)
-    with pytest.warns(GroupwiseWarning, match="Out of memory: repeating"):
-        cramped.train()
-    roomy.train()
-    assert cramped._learner.token_budget == 25
-    torch.testing.assert_close(weights(cramped.model), weights(roomy.model), rtol=0, atol=1e-6)
-
-
-@pytest.mark.filterwarnings("ignore:Out of memory")
-def test_when_not_even_one_row_fits_the_error_says_what_to_lower():
-    def refuse(_gradient):
-        raise torch.OutOfMemoryError
-
-    trainer = tiny_trainer()
-    trainer.model.lm_head.weight.register_hook(refuse)
-    with pytest.raises(GroupwiseError, match="Lower max_new_tokens"):
-        trainer.train()
-
-
 def test_a_non_finite_gradient_never_reaches_the_weights():
     model = tiny_model()
     trainer, before = tiny_trainer(model, steps=1, weight_decay=0.1), weights(model)
@@ -253,10 +202,3 @@ def test_a_run_repeats_exactly_unless_an_option_changes(change):
     first, again, changed = (weights(trainer.model) for trainer in trainers)
     assert torch.equal(first, again)
     assert not torch.allclose(first, changed)
-
-
-def test_half_precision_weights_are_widened_so_that_small_updates_count():
-    trainer = tiny_trainer(tiny_model().bfloat16(), learning_rate=1e-6, steps=1)
-    before = weights(trainer.model)
-    trainer.train()
-    assert (weights(trainer.model) != before).float().mean() > 0.9

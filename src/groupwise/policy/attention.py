@@ -1,4 +1,4 @@
-"""Our attention function: how it gets into a stock transformers model, and its form on a prefix tree."""
+"""Our attention function: how it gets into a stock transformers model, and the arithmetic its forms share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -7,10 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface, PreTrainedModel
-
-from groupwise.policy.tree import PrefixTree
 
 _NAME = "groupwise"
 _UNDERSTOOD = {"position_ids", "cache_position", "sliding_window", "softcap", "s_aux", "dropout", "scaling"}
@@ -71,7 +68,8 @@ def _attention(
         raise UnsupportedModel("its sliding window is applied only through the attention mask")
     scale = given.get("scaling") or query.shape[-1] ** -0.5
     layer = Layer(scale, given.get("sliding_window") or None, given.get("softcap"), given.get("s_aux"))
-    return given["groupwise_attend"](query[0], key[0], value[0], layer)[None], None
+    # Under autocast, a rotary embedding widens queries and keys again.
+    return given["groupwise_attend"](query[0].to(value.dtype), key[0].to(value.dtype), value[0], layer)[None], None
 
 
 def _declares_window(config: Any) -> bool:
@@ -79,58 +77,20 @@ def _declares_window(config: Any) -> bool:
     return "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
 
 
-class TreeAttention:
-    """Each node attends to its own path. Autograd then sums a group's gradients into the shared prompt."""
-
-    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
-        self._tree, self._blocks = tree, tree.blocks()
-        self._keys = torch.cat([block.keys for block in self._blocks]).to(device)
-        self._key_counts = [len(block.keys) for block in self._blocks]
-        self._query_counts = [block.queries.stop - block.queries.start for block in self._blocks]
-        self._biases: dict[int | None, list[Tensor]] = {}  # by window, shared by the layers
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-        if layer.window not in self._biases:
-            self._biases[layer.window] = [
-                bias(self._tree.visible(block, layer.window), query) for block in self._blocks
-            ]
-        # One gather and one split: slicing block by block would allocate a whole row's gradient for each.
-        queries = query.transpose(0, 1).split(self._query_counts)
-        keys, values = (x.transpose(0, 1).index_select(0, self._keys).split(self._key_counts) for x in (key, value))
-        outputs = [
-            _attend(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), block_bias, layer).transpose(0, 1)
-            for q, k, v, block_bias in zip(queries, keys, values, self._biases[layer.window], strict=True)
-        ]
-        return torch.cat(outputs)
-
-
-def bias(visible: Tensor, like: Tensor) -> Tensor:
+def bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
     """An additive mask. It is finite, so that a query with nothing in view gives no NaN."""
-    return like.new_zeros(visible.shape).masked_fill_(~visible.to(like.device), torch.finfo(like.dtype).min)
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
 def partial_attention(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, layer: Layer
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer, matmul: Callable = torch.matmul
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, and the log of its normaliser, by which such parts are merged."""
-    scores = (query * layer.scale) @ key.mT
+    scores = matmul(query, key.mT).to(torch.promote_types(query.dtype, torch.float32)) * layer.scale
     if layer.softcap is not None:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
-    if mask is not None:
-        scores = scores + mask
+    scores = scores + mask
     peak = scores.detach().amax(-1, keepdim=True)
     weights = (scores - peak).exp_()
     total = weights.sum(-1, keepdim=True)
-    return weights @ value / total, peak + total.log()
-
-
-def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
-    if layer.softcap is None and layer.sinks is None:
-        return scaled_dot_product_attention(
-            query[None], key[None], value[None], mask, scale=layer.scale, enable_gqa=True
-        )[0]
-    output, normaliser = partial_attention(
-        query.unflatten(0, (len(key), -1)), key[:, None], value[:, None], mask, layer
-    )
-    output, normaliser = output.flatten(0, 1), normaliser.flatten(0, 1)
-    return output if layer.sinks is None else output * torch.sigmoid(normaliser - layer.sinks[:, None, None])
+    return matmul(weights.to(value.dtype), value) / total, peak + total.log()

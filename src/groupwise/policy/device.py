@@ -1,14 +1,14 @@
-"""The device, and the default sizes that fit it."""
+"""The device, its precision and its memory."""
 
 import ctypes
 import platform
 
 import torch
+from transformers import PreTrainedModel
 
 from groupwise.errors import GroupwiseError
-from groupwise.policy.policies import Policy, TreePolicy
 
-_GIB = 1 << 30
+_CPU_WORKING_MEMORY = 2 << 30
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # glibc's malloc.h
 
 
@@ -24,21 +24,34 @@ def pick_device(requested: str | None) -> torch.device:
     return torch.device(requested.lower())
 
 
-def working_memory(device: torch.device) -> int:
+def pick_bf16(device: torch.device, requested: bool | None) -> bool:
+    """By default, on a GPU that has it in hardware."""
+    if device.type == "cuda":
+        supported = torch.cuda.get_device_capability(device)[0] >= 8
+    elif device.type == "mps":
+        supported = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        return bool(requested)
+    if requested and not supported:
+        raise GroupwiseError(f"{device} cannot compute in bfloat16. Leave bf16 unset.")
+    return supported if requested is None else requested
+
+
+def working_memory(model: PreTrainedModel) -> int:
     """Bytes for activations or the sampler's cache. Free memory is not consulted, so that runs repeat."""
-    return torch.cuda.get_device_properties(device).total_memory // 5 if device.type == "cuda" else 3 * _GIB
+    if model.device.type == "cuda":
+        total = torch.cuda.get_device_properties(model.device).total_memory
+    elif model.device.type == "mps":
+        total = torch.mps.recommended_max_memory()
+    else:
+        return _CPU_WORKING_MEMORY
+    # A weight and its bfloat16 copy; if it is trained, also a gradient and AdamW's two moments.
+    fixed = sum(parameter.numel() * (18 if parameter.requires_grad else 6) for parameter in model.parameters())
+    return max(total - fixed, 0) // 2
 
 
-def default_token_budget(policy: Policy) -> int:
-    """As many tokens as the working memory holds activations for, by a rough count of a decoder layer's."""
-    config = policy.model.config.get_text_config()
-    width = policy.model.get_input_embeddings().weight.shape[1]
-    inner = getattr(config, "intermediate_size", None)
-    floats = max(len(policy.layers), 1) * (12 * width + 4 * (inner if isinstance(inner, int) else 4 * width))
-    if not isinstance(policy, TreePolicy):
-        floats += 6 * config.vocab_size
-    tokens = working_memory(policy.model.device) // (floats * policy.model.dtype.itemsize)
-    return min(max(tokens // 128 * 128, 512), 16384)
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
 
 
 def keep_freed_memory() -> None:

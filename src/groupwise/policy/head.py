@@ -8,7 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-_TILE_ELEMENTS = 1 << 20
+from groupwise.policy.in_place import grad_to_add_to
+from groupwise.policy.products import Product
+
+# A CPU's tile stays in its cache. An accelerator's is large enough to hide the cost of launching its kernels.
+_CPU_TILE_ELEMENTS, _ACCELERATOR_TILE_ELEMENTS = 1 << 20, 1 << 25
 _MIN_TILE_WIDTH = 256
 
 
@@ -31,12 +35,14 @@ class Head:
         """For sampling, which has one position a row."""
         return self.finish(self.layer(hidden))
 
-    def score(self, hidden: Tensor, nodes: Tensor, targets: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+    def score(
+        self, hidden: Tensor, nodes: Tensor, targets: Tensor, temperature: float, product: Product = linear
+    ) -> tuple[Tensor, Tensor]:
         """Log-prob and entropy of each (node, target) pair. A node that several pairs share is computed once."""
         used, rows = nodes.unique(return_inverse=True)
         used, rows, targets = (index.to(hidden.device) for index in (used, rows, targets))
         logps, entropies = _TiledScores.apply(
-            hidden.index_select(0, used), self.layer.weight, self.layer.bias, rows, targets, self, temperature
+            hidden.index_select(0, used), self.layer.weight, self.layer.bias, rows, targets, self, temperature, product
         )
         return logps, entropies.index_select(0, rows)
 
@@ -47,13 +53,14 @@ class _TiledScores(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, targets: Tensor, head: Head,
-        temperature: float,
+        temperature: float, product: Product,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         dtype = torch.promote_types(hidden.dtype, torch.float32)
         chosen = hidden.new_zeros(len(targets), dtype=dtype)
         peak = hidden.new_full((len(hidden),), torch.finfo(dtype).min, dtype=dtype)
         total, moment = hidden.new_zeros(2, len(hidden), dtype=dtype)  # sums of e^z and z e^z, with z less `peak`
-        for tile, logits in _tiles(hidden, weight, bias, head, temperature):
+        for tile, raw in _tiles(hidden, weight, bias, product):
+            logits = head.finish(raw, temperature)
             inside, columns = _locate(targets, tile)
             chosen = torch.where(inside, logits[rows, columns], chosen)
             new_peak = torch.maximum(peak, logits.amax(1))
@@ -63,22 +70,26 @@ class _TiledScores(torch.autograd.Function):
             peak, total = new_peak, total * shift.exp() + weights.sum(1)
         entropies = total.log() - moment / total
         ctx.save_for_backward(hidden, weight, bias, rows, targets, peak + total.log(), entropies)
-        ctx.head, ctx.temperature = head, temperature
+        ctx.head, ctx.temperature, ctx.product = head, temperature, product
         ctx.set_materialize_grads(False)
         return chosen - peak[rows] - total.log()[rows], entropies
 
     @staticmethod
     def backward(ctx: Any, grad_logps: Tensor | None, grad_entropies: Tensor | None) -> tuple[Tensor | None, ...]:
         hidden, weight, bias, rows, targets, normaliser, entropies = ctx.saved_tensors
-        head, temperature = ctx.head, ctx.temperature
+        head, temperature, product = ctx.head, ctx.temperature, ctx.product
         if grad_logps is None:
             grad_logps = normaliser.new_zeros(len(rows))
         pull = -torch.zeros_like(normaliser).index_add_(0, rows, grad_logps)[:, None]
-        grad_hidden = torch.zeros_like(hidden)
-        grad_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        grad_hidden = torch.zeros_like(hidden, dtype=normaliser.dtype)
+        existing = grad_weight = None
+        if ctx.needs_input_grad[1]:
+            existing = grad_to_add_to(head.layer.weight)
+            grad_weight = torch.zeros_like(weight) if existing is None else existing
         grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
 
-        for tile, logits in _tiles(hidden, weight, bias, head, temperature):
+        for tile, raw in _tiles(hidden, weight, bias, product):
+            logits = head.finish(raw, temperature)
             slope = None if head.softcap is None else 1 - (logits * (temperature / head.softcap)).square()
             logps = logits.sub_(normaliser[:, None])
             # d logp / dz = onehot - p, and dH / dz = -p (logp + H).
@@ -90,22 +101,21 @@ class _TiledScores(torch.autograd.Function):
                 grad *= slope
             if head.scale != temperature:
                 grad *= head.scale / temperature
-            grad = grad.to(hidden.dtype)
-            grad_hidden.addmm_(grad, weight[tile])
+            grad = grad.to(raw.dtype)
+            grad_hidden += product(grad, weight[tile].T)
             if grad_weight is not None:
-                torch.mm(grad.T, hidden, out=grad_weight[tile])
+                grad_weight[tile].add_(product(grad.T, hidden.T))
             if grad_bias is not None:
                 grad_bias[tile] = grad.sum(0)
-        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+        return grad_hidden, grad_weight if existing is None else None, grad_bias, None, None, None, None, None
 
 
-def _tiles(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, head: Head, temperature: float
-) -> Iterator[tuple[slice, Tensor]]:
-    width = max(_MIN_TILE_WIDTH, _TILE_ELEMENTS // len(hidden) // 64 * 64)
+def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Iterator[tuple[slice, Tensor]]:
+    elements = _CPU_TILE_ELEMENTS if hidden.is_cpu else _ACCELERATOR_TILE_ELEMENTS
+    width = max(_MIN_TILE_WIDTH, elements // len(hidden) // 64 * 64)
     for start in range(0, len(weight), width):
         tile = slice(start, min(start + width, len(weight)))
-        yield tile, head.finish(linear(hidden, weight[tile], None if bias is None else bias[tile]), temperature)
+        yield tile, product(hidden, weight[tile], None if bias is None else bias[tile])
 
 
 def _locate(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:

@@ -3,23 +3,22 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import partial
-from itertools import groupby
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from groupwise.policy.attention import TreeAttention, our_attention, run_backbone
+from groupwise.policy.backbone import Backbone, Speedup, autocast, decoder_layers
 from groupwise.policy.decoding import TreeDecoding
 from groupwise.policy.head import Head
+from groupwise.policy.in_place import only_used_rows
 from groupwise.policy.overrides import overridden
-from groupwise.policy.packed import packed_linears
 from groupwise.policy.tree import PrefixTree, TokenIds, shared_length
 
 
@@ -38,11 +37,13 @@ class Policy(ABC):
     """The model stays in eval mode throughout: with dropout, an unchanged policy would not have a ratio of 1."""
 
     model: PreTrainedModel
+    bf16: bool = field(default=False, kw_only=True)
 
     def score(self, rows: Sequence[Row], temperature: float, *, checkpointing: bool = False) -> tuple[Tensor, Tensor]:
         """Log-probs and entropies of the completions' tokens, each (rows, longest completion) with 0 past the end."""
         self.model.eval()
-        with self._checkpointed_layers() if checkpointing and torch.is_grad_enabled() else nullcontext():
+        checkpointed = self.layers if checkpointing and torch.is_grad_enabled() else []
+        with overridden({layer: self._checkpointed(layer) for layer in checkpointed}):
             flat = self._score(rows, temperature)
         lengths = torch.tensor([len(row.completion) for row in rows])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
@@ -54,27 +55,29 @@ class Policy(ABC):
         """Row numbers of micro-batches that each compute at most `token_budget` tokens, or hold a single row."""
 
     @abstractmethod
+    def computed_tokens(self, rows: Sequence[Row]) -> int:
+        """In a micro-batch of these rows."""
+
+    @abstractmethod
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         """As `score`, but one row's tokens after another's."""
 
-    def _attention(self) -> AbstractContextManager[None]:
+    def _replaying(self, layer: nn.Module) -> AbstractContextManager[None]:
         return nullcontext()
 
     @property
     def layers(self) -> list[GradientCheckpointingLayer]:
-        return [module for module in self.model.modules() if isinstance(module, GradientCheckpointingLayer)]
+        return decoder_layers(self.model)
 
-    def _checkpointed_layers(self) -> AbstractContextManager[None]:
+    def _checkpointed(self, layer: nn.Module) -> Callable[..., Any]:
         """transformers' own switch works only in train mode, which would also turn dropout on."""
+        forward = layer.forward
 
-        def checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
-            def replayable(*args: Any, **kwargs: Any) -> Any:
-                with self._attention():  # the replay happens in the backward pass, after `score` has returned
-                    return forward(*args, **kwargs)
+        def replayable(*args: Any, **kwargs: Any) -> Any:
+            with self._replaying(layer):  # the replay happens in the backward pass, after `score` has returned
+                return forward(*args, **kwargs)
 
-            return lambda *args, **kwargs: checkpoint(replayable, *args, use_reentrant=False, **kwargs)
-
-        return overridden({layer: checkpointed(layer.forward) for layer in self.layers})
+        return lambda *args, **kwargs: checkpoint(replayable, *args, use_reentrant=False, **kwargs)
 
 
 @dataclass
@@ -83,6 +86,11 @@ class TreePolicy(Policy):
 
     head: Head
     cache_bytes_per_token: int = 0
+    speedups: tuple[Speedup, ...] = ()
+
+    @property
+    def backbone(self) -> Backbone:
+        return Backbone(self.model, self.bf16, self.speedups)
 
     def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
         parts: list[list[int]] = []
@@ -103,22 +111,33 @@ class TreePolicy(Policy):
                 used, last = used + cost, row
         return parts
 
+    def computed_tokens(self, rows: Sequence[Row]) -> int:
+        ordered = [(), *sorted(row.inputs for row in rows)]
+        return sum(len(row) - shared_length(before, row) for before, row in pairwise(ordered))
+
     @contextmanager
-    def decoder(self) -> Iterator[Callable[[Sequence[TokenIds], int, int], TreeDecoding]]:
+    def decoder(self, prefill_tokens: int) -> Iterator[Callable[..., TreeDecoding]]:
         """Starts decodings of the weights as they are now, which must not change within the block."""
+
+        def decode(prompts: Sequence[TokenIds], members: Sequence[int], max_steps: int) -> TreeDecoding:
+            prefills = self.split([Row(prompt, ()) for prompt in prompts], prefill_tokens)
+            return TreeDecoding(self.backbone, self.head, prompts, members, max_steps, prefills)
+
         self.model.eval()
-        with packed_linears(self.model):
-            yield partial(TreeDecoding, self.model, self.head)
+        with self.backbone.decoding():
+            yield decode
 
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         tree = PrefixTree.of([row.inputs for row in rows])
-        hidden = run_backbone(self.model, tree.token_ids, tree.positions, TreeAttention(tree, self.model.device))
+        backbone = self.backbone
+        with backbone.scoring(self.model.base_model), only_used_rows(self.model.get_input_embeddings()):
+            hidden = backbone(tree.token_ids, tree.positions, backbone.tree_attention(tree))
         nodes = torch.cat([path[len(row.prompt) - 1 :] for row, path in zip(rows, tree.paths, strict=True)])
         targets = torch.tensor([token for row in rows for token in row.completion])
-        return self.head.score(hidden, nodes, targets, temperature)
+        return self.head.score(hidden, nodes, targets, temperature, backbone.product)
 
-    def _attention(self) -> AbstractContextManager[None]:
-        return our_attention(self.model)
+    def _replaying(self, layer: nn.Module) -> AbstractContextManager[None]:
+        return self.backbone.scoring(layer, compiling=False)
 
 
 @dataclass
@@ -136,6 +155,9 @@ class PlainPolicy(Policy):
             parts[-1].append(index)
         return parts
 
+    def computed_tokens(self, rows: Sequence[Row]) -> int:
+        return len(rows) * max(len(row.inputs) for row in rows)
+
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         device = self.model.device
         token_ids = pad_sequence([torch.tensor(row.inputs) for row in rows], batch_first=True).to(device)
@@ -143,8 +165,9 @@ class PlainPolicy(Policy):
             ..., None
         ]
         positions = torch.arange(token_ids.shape[1], device=device)
-        logits = self.model(input_ids=token_ids, attention_mask=(positions < stops).long(), use_cache=False).logits
-        logits = logits[(starts <= positions) & (positions < stops)]
+        with autocast(self.model, self.bf16):
+            output = self.model(input_ids=token_ids, attention_mask=(positions < stops).long(), use_cache=False)
+        logits = output.logits[(starts <= positions) & (positions < stops)]
         logps = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
         targets = torch.tensor([token for row in rows for token in row.completion], device=device)
         entropies = -(logps.exp() * logps.clamp(min=torch.finfo(logps.dtype).min)).sum(-1)

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from groupwise.policy.attention import TreeAttention, UnsupportedModel, run_backbone
+from groupwise.policy.attention import UnsupportedModel
+from groupwise.policy.device import is_out_of_memory
 from groupwise.policy.head import Head
 from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
 from groupwise.policy.tree import PrefixTree
@@ -20,9 +21,9 @@ def choose_policy(model: PreTrainedModel) -> Policy:
             return _checked_tree_policy(model)
     except UnsupportedModel as reason:
         return PlainPolicy(model, str(reason))
-    except torch.OutOfMemoryError:
-        raise
     except Exception as error:  # a model that was not written for a packed row can fail in any way
+        if is_out_of_memory(error):
+            raise
         return PlainPolicy(model, f"it raised {type(error).__name__} on a packed row")
 
 
@@ -41,11 +42,11 @@ def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
     expected = model(input_ids=torch.tensor(sequences, device=model.device), use_cache=False).logits
 
     tree = PrefixTree.of(sequences)
-    hidden = run_backbone(model, tree.token_ids, tree.positions, TreeAttention(tree, model.device))
+    hidden = policy.backbone(tree.token_ids, tree.positions, policy.backbone.tree_attention(tree))
     _compare(policy.head.logits(hidden)[torch.stack(tree.paths)], expected, "on a packed row")
 
-    with policy.decoder() as decode:
-        decoding = decode([(a, b, c, d), (a, b, i, g)], 3, 2)
+    with policy.decoder(prefill_tokens=8) as decode:
+        decoding = decode([(a, b, c, d), (a, b, i, g)], [2, 1], 2)
         decoding.advance([0, 0, 1], [e, g, e])
         decoding.advance([0, 1, 2], [f, h, d])
     _compare(decoding.logits, expected[:, -1], "with a shared cache")

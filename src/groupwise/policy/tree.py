@@ -8,8 +8,6 @@ from torch import Tensor
 
 TokenIds = tuple[int, ...]
 
-_MIN_BLOCK = 128
-
 
 @dataclass(frozen=True, slots=True)
 class Block:
@@ -50,12 +48,12 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def blocks(self) -> list[Block]:
+    def blocks(self, shortest: int) -> list[Block]:
         """A block sees only its own nodes and the ancestors of its first one."""
         blocks, start = [], 0
         while start < len(self):
             # Deep blocks are longer, so that the keys copied for a path stay a fixed multiple of its length.
-            stop = min(start + max(_MIN_BLOCK, int(self.positions[start]) // 4), len(self))
+            stop = min(start + max(shortest, int(self.positions[start]) // 4), len(self))
             ancestors = (self.ends[:start] > start).nonzero()[:, 0]
             blocks.append(Block(slice(start, stop), torch.cat([ancestors, torch.arange(start, stop)])))
             start = stop

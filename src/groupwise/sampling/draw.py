@@ -5,17 +5,22 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from groupwise.errors import GroupwiseError
 from groupwise.sampling.draft import Draft
 from groupwise.sampling.settings import SamplingSettings
 
+_BLOCK = 256
+
 
 def extend(branches: Sequence[Sequence[Draft]], logits: Tensor, settings: SamplingSettings) -> None:
     """Add a token to every draft. Row i of `logits` serves all of `branches[i]`, which have the same tokens so far."""
+    if logits.is_mps:  # it has no float64
+        logits = logits.cpu()
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     temperature = settings.temperature or 1.0
-    logps = (logits / temperature).log_softmax(-1)
+    logps = (logits if temperature == 1 else logits / temperature).log_softmax(-1)
     shaped = logps
     if settings.repetition_penalty != 1:
         shaped = (_penalised(logits, branches, settings.repetition_penalty) / temperature).log_softmax(-1)
@@ -25,13 +30,16 @@ def extend(branches: Sequence[Sequence[Draft]], logits: Tensor, settings: Sampli
         tokens = shaped.argmax(-1, keepdim=True).expand(-1, widest)
     else:
         draws = [[draft.random.random() for draft in branch] + [0.0] * (widest - len(branch)) for branch in branches]
-        tokens = _invert(filtered(shaped.exp(), settings), draws)
+        uniform = torch.tensor(draws, dtype=torch.float64).to(logits.device, non_blocking=True)
+        tokens = _invert(filtered(shaped.exp(), settings), uniform)
 
-    for branch, chosen, scores in zip(branches, tokens.tolist(), logps.gather(1, tokens).tolist(), strict=True):
+    # The one place where a step waits for the device.
+    drawn = torch.stack([tokens.double(), logps.gather(1, tokens).double()], 1).tolist()
+    for branch, (chosen, scores) in zip(branches, drawn, strict=True):
         for draft, token, logp in zip(branch, chosen, scores, strict=False):
             if math.isnan(logp):
                 raise GroupwiseError("The model's logits are not finite. If training caused it, lower learning_rate.")
-            draft.append(token, logp)
+            draft.append(int(token), logp)
 
 
 def filtered(probs: Tensor, settings: SamplingSettings) -> Tensor:
@@ -54,13 +62,23 @@ def _penalised(logits: Tensor, branches: Sequence[Sequence[Draft]], penalty: flo
     seen = torch.zeros(logits.shape, dtype=torch.bool)
     for row, (draft, *_) in zip(seen, branches, strict=True):
         row[[*draft.prompt.token_ids, *draft.token_ids]] = True
-    return torch.where(seen.to(logits.device), torch.where(logits < 0, logits * penalty, logits / penalty), logits)
+    seen = seen.to(logits.device, non_blocking=True)
+    return torch.where(seen, torch.where(logits < 0, logits * penalty, logits / penalty), logits)
 
 
-def _invert(weights: Tensor, draws: list[list[float]]) -> Tensor:
-    """The token at each uniform draw's place in its row's cumulative weights. One of weight 0 has no place."""
-    if weights.device.type == "mps":  # it has no float64, and float32 sums would lose the rarest tokens
-        return _invert(weights.cpu(), draws).to(weights.device)
-    cumulative = weights.cumsum(-1, dtype=torch.float64)
-    places = cumulative.new_tensor(draws) * cumulative[:, -1:]
-    return torch.searchsorted(cumulative, places, right=True).clamp_(max=weights.shape[-1] - 1)
+def _invert(weights: Tensor, draws: Tensor) -> Tensor:
+    """The token at each uniform draw's place in its row's cumulative weights: first its block, then within that."""
+    vocabulary = weights.shape[1]
+    blocks = (pad(weights, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else weights).unflatten(1, (-1, _BLOCK))
+    block, share = _locate(blocks.sum(-1), draws)
+    column, _ = _locate(blocks.gather(1, block[..., None].expand(-1, -1, _BLOCK)), share[..., None])
+    return (block * _BLOCK + column[..., 0]).clamp_(max=vocabulary - 1)
+
+
+def _locate(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
+    """The entry in which each draw falls, and how far into it. One of weight 0 has no place."""
+    ends = weights.cumsum(-1, dtype=torch.float64)  # float32 sums would lose the rarest tokens
+    places = draws * ends[..., -1:]
+    entries = torch.searchsorted(ends, places, right=True).clamp_(max=weights.shape[-1] - 1)
+    shares = 1 - (ends.gather(-1, entries) - places) / weights.gather(-1, entries)
+    return entries, shares.clamp_(0, math.nextafter(1, 0))

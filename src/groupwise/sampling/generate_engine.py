@@ -15,6 +15,7 @@ from groupwise.sampling.settings import SamplingSettings
 @dataclass(frozen=True)
 class GenerateEngine:
     model: PreTrainedModel
+    bf16: bool = False
 
     def __call__(self, groups: Sequence[list[Draft]], settings: SamplingSettings) -> None:
         # `generate` fills every unset option from the checkpoint's config, so that has to be out of its sight.
@@ -22,8 +23,9 @@ class GenerateEngine:
         self.model.eval().generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
         try:
             # One prompt at a time needs no padding, which recurrent layers would read.
-            for drafts in groups:
-                self._complete(drafts, settings)
+            with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bf16):
+                for drafts in groups:
+                    self._complete(drafts, settings)
         finally:
             self.model.generation_config = shipped
 

@@ -22,7 +22,8 @@ class Decoding(Protocol):
     def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> None: ...
 
 
-Decode = Callable[[Sequence[tuple[int, ...]], int, int], Decoding]  # from prompts, most branches and most steps
+# From prompts, the most branches of each, and the most steps.
+Decode = Callable[[Sequence[tuple[int, ...]], Sequence[int], int], Decoding]
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class TreeEngine:
 
     def _complete(self, decode: Decode, branches: list[list[Draft]], settings: SamplingSettings) -> None:
         prompts = [drafts[0].prompt.token_ids for drafts in branches]
-        decoding = decode(prompts, sum(map(len, branches)), settings.max_new_tokens - 1)
+        decoding = decode(prompts, [len(drafts) for drafts in branches], settings.max_new_tokens - 1)
         while True:
             extend(branches, decoding.logits, settings)
             children: dict[tuple[int, int], list[Draft]] = {}

@@ -52,7 +52,9 @@ class TrainConfig(SamplingSettings):
     check_rewards: bool = option(True, flag)
 
     token_budget: int | None = option(None, optional(whole(at_least=1)))  # None: to fit the device
-    gradient_checkpointing: bool | None = option(None, optional(flag))  # None: for a row past the budget
+    gradient_checkpointing: bool | None = option(None, optional(flag))  # None: when a group needs it
+    bf16: bool | None = option(None, optional(flag))  # None: on a GPU
+    torch_compile: bool | None = option(None, optional(flag))  # None: when the run is long enough to gain
     device: str | None = option(None, optional(text))
     output_dir: str | None = option(None, optional(_folder))
     progress: bool = option(True, flag)

@@ -1,13 +1,11 @@
 """From a scored rollout batch to new weights, in micro-batches that change nothing but speed and memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from groupwise.errors import GroupwiseError, warn
 from groupwise.objective.advantages import Advantages
 from groupwise.objective.loss import Loss
 from groupwise.objective.objective import Objective
@@ -15,55 +13,44 @@ from groupwise.objective.options import LossOptions
 from groupwise.objective.plan import Plan
 from groupwise.objective.stats import Stats
 from groupwise.objective.surrogates import SURROGATES
-from groupwise.policy.device import default_token_budget
+from groupwise.policy.budget import MicroBatch, TokenBudget
 from groupwise.policy.policies import Policy
 from groupwise.training.batch import Batch
 from groupwise.training.config import TrainConfig
 from groupwise.training.optimizer import Optimizer
 from groupwise.types import Scores
 
-Result = TypeVar("Result")
-
 
 class Learner:
-    def __init__(self, policy: Policy, objective: Objective, config: TrainConfig) -> None:
-        self._policy, self._objective, self._config = policy, objective, config
+    def __init__(self, policy: Policy, objective: Objective, config: TrainConfig, budget: TokenBudget) -> None:
+        self._policy, self._objective, self._config, self._budget = policy, objective, config, budget
         self._options = LossOptions(**{name: objective.options[name] for name in LossOptions.names()})
         self._optimizer = Optimizer(policy.model, config)
         self._controller = objective.entropy_controller()
-        self.token_budget = config.token_budget or default_token_budget(policy)
         self.reference = deepcopy(policy) if self._options.beta > 0 else None
         if self.reference is not None:
             self.reference.model.requires_grad_(False).zero_grad()
 
     def prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> Advantages:
         """Fix what all of the batch's `updates` share: advantages, and old and reference log-probs."""
-        return self._within_memory(batch, lambda: self._prepare(batch, scores, updates))
+        return self._budget.within(lambda: self._prepare(batch, scores, updates))
 
     def update(self, batch: Batch, rows: list[int]) -> dict[str, float]:
         """One optimizer step on `rows`, and its metrics."""
         live, scored = batch.live(rows), self._rows_to_score(batch, rows)
         trained = [row for row in scored if batch.advantages[row] != 0] if self._zero_advantage_is_inert else scored
         watched = sorted(set(scored) - set(trained))
-        stats = self._within_memory(batch, lambda: self._accumulate(batch, rows, trained, watched))
+        # An attempt that fails must not fix old log-probs: in other micro-batches they round differently.
+        known = batch.old_logps
+
+        def attempt() -> Stats:
+            batch.old_logps = known.clone()
+            return self._accumulate(batch, rows, trained, watched)
+
+        stats = self._budget.within(attempt)
         self._controller.update(stats)
         skipped = {"frac_rows_skipped": (len(live) - len(trained)) / max(len(live), 1)}
         return stats.metrics | self._optimizer.step() | skipped
-
-    def _within_memory(self, batch: Batch, work: Callable[[], Result]) -> Result:
-        """Halves the token budget until `work` fits, down to checkpointed rows on their own."""
-        while True:
-            try:
-                return work()
-            except torch.OutOfMemoryError as error:
-                if self.token_budget < min(len(row.inputs) for row in batch.rows):
-                    raise GroupwiseError(
-                        "Out of memory with one completion at a time. Lower max_new_tokens or max_prompt_length, "
-                        "or use a smaller model."
-                    ) from error
-            # Out here the failed attempt's tensors are free again.
-            self.token_budget //= 2
-            warn(f"Out of memory: repeating the step with token_budget={self.token_budget}. The update is the same.")
 
     def _prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> Advantages:
         used = sorted({row for rows in updates for row in rows})
@@ -80,27 +67,29 @@ class Learner:
         weighed = self._objective.advantages(scores.rows(), batch.group_ids, names=list(scores.by_reward), kl=kl)
         batch.advantages = weighed.advantages
 
-        if kl is None:
-            # The first update's own forward pass gives the old log-probs of its rows.
+        # The first update's own forward pass gives the old log-probs of its rows, and so a ratio of exactly 1.
+        if kl is not None:
+            batch.old_logps[updates[0]] = torch.nan
+        else:
             later = self._rows_to_score(batch, sorted(set(used) - set(updates[0])))
             batch.old_logps = self._measure(self._policy, batch, later)[0]
         return weighed
 
     def _accumulate(self, batch: Batch, rows: list[int], trained: list[int], watched: list[int]) -> Stats:
         """Add up the gradient of the `trained` rows. `watched` rows have none, but their entropies count."""
-        self._optimizer.clear_gradients()
+        self._optimizer.zero_gradients()
         parts = self._micro_batches(batch, trained)
         # The entropy filter is fixed for the whole step before any backward pass. The first part's real pass serves.
-        unseen = [row for part in parts[1:] for row in part] if self._options.filters_by_entropy else []
+        unseen = [row for part in parts[1:] for row in part.rows] if self._options.filters_by_entropy else []
         logps, entropies = self._measure(self._policy, batch, watched + unseen)
         step_mask = torch.zeros_like(batch.mask)
         step_mask[rows] = batch.mask[rows]
 
         stats, plan = Stats(), None
-        for part in parts:
-            part_logps, part_entropies = self._forward(batch, part)
+        for part, checkpointed in parts:
+            part_logps, part_entropies = self._score(self._policy, batch, part, checkpointed)
             if plan is None:
-                entropies[part, : part_entropies.shape[1]] = part_entropies.detach().cpu().double()
+                entropies[part, : part_entropies.shape[1]] = part_entropies.detach().double()
                 plan = self._objective.plan(step_mask, entropies=entropies)
             result = self._loss(batch, part, plan, part_logps, part_entropies)
             result.loss.backward()
@@ -109,17 +98,10 @@ class Learner:
         # Made even for no rows, so that every step reports the same metrics.
         return stats + self._loss(batch, watched, plan, logps[watched], entropies[watched]).stats
 
-    def _forward(self, batch: Batch, part: list[int]) -> tuple[Tensor, Tensor]:
-        rows, checkpointing = [batch.rows[row] for row in part], self._config.gradient_checkpointing
-        if checkpointing is None:
-            switched_on = any(layer.gradient_checkpointing for layer in self._policy.layers)
-            checkpointing = switched_on or len(rows[0].inputs) > self.token_budget
-        return self._policy.score(rows, self._config.temperature, checkpointing=checkpointing)
-
     def _loss(self, batch: Batch, part: list[int], plan: Plan, logps: Tensor, entropies: Tensor) -> Loss:
         columns = slice(logps.shape[1])
         known = batch.old_logps[part, columns]
-        batch.old_logps[part, columns] = old_logps = torch.where(known.isnan(), logps.detach().cpu(), known)
+        batch.old_logps[part, columns] = old_logps = torch.where(known.isnan(), logps.detach(), known)
         return self._objective(
             logps=logps,
             mask=batch.mask[part, columns],
@@ -136,14 +118,23 @@ class Learner:
     def _measure(self, policy: Policy, batch: Batch, rows: list[int]) -> tuple[Tensor, Tensor]:
         """Log-probs and entropies in the batch's shape, with NaN outside `rows`."""
         tables = torch.full((2, *batch.mask.shape), torch.nan, dtype=torch.float64)
-        for part in self._micro_batches(batch, rows):
-            values = torch.stack(policy.score([batch.rows[row] for row in part], self._config.temperature))
-            tables[:, part, : values.shape[-1]] = values.cpu().double()
+        for part, _ in self._micro_batches(batch, rows):
+            values = torch.stack(self._score(policy, batch, part, checkpointed=False))
+            tables[:, part, : values.shape[-1]] = values.double()
         return tables[0], tables[1]
 
-    def _micro_batches(self, batch: Batch, rows: list[int]) -> list[list[int]]:
-        parts = self._policy.split([batch.rows[row] for row in rows], self.token_budget)
-        return [[rows[index] for index in part] for part in parts]
+    def _score(self, policy: Policy, batch: Batch, part: list[int], checkpointed: bool) -> tuple[Tensor, Tensor]:
+        """On the CPU, where the objective's many small checks wait for no device."""
+        rows = [batch.rows[row] for row in part]
+        logps, entropies = policy.score(rows, self._config.temperature, checkpointing=checkpointed)
+        return logps.cpu(), entropies.cpu()
+
+    def _micro_batches(self, batch: Batch, rows: list[int]) -> list[MicroBatch]:
+        checkpointing = self._config.gradient_checkpointing
+        if checkpointing is None and any(layer.gradient_checkpointing for layer in self._policy.layers):
+            checkpointing = True
+        parts = self._budget.micro_batches([batch.rows[row] for row in rows], checkpointing)
+        return [part._replace(rows=[rows[index] for index in part.rows]) for part in parts]
 
     def _rows_to_score(self, batch: Batch, rows: list[int]) -> list[int]:
         """Those that need a forward pass, with or without a gradient."""

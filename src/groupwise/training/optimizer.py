@@ -27,8 +27,14 @@ class Optimizer:
         name = "constant_with_warmup" if config.lr_scheduler_type == "constant" else config.lr_scheduler_type
         self._schedule = get_scheduler(name, self._adamw, config.warmup_steps, config.steps)
 
-    def clear_gradients(self) -> None:
+    def zero_gradients(self) -> None:
+        """Zeros, and not None: AdamW passes over a missing gradient, but momentum must act when rows are skipped.
+
+        Made together and before any activation, they also do not break up the heap.
+        """
         self._adamw.zero_grad()
+        for parameter in self._parameters:
+            parameter.grad = torch.zeros_like(parameter)
 
     def step(self) -> dict[str, float]:
         norm = nn.utils.get_total_norm([p.grad for p in self._parameters if p.grad is not None])
@@ -36,14 +42,10 @@ class Optimizer:
         if norm.isfinite():
             if self._max_norm and norm > self._max_norm:
                 nn.utils.clip_grads_with_norm_(self._parameters, self._max_norm, norm)
-            # AdamW passes over a missing gradient, but a skipped row stands for a gradient of 0: momentum must act.
-            for parameter in self._parameters:
-                if parameter.grad is None:
-                    parameter.grad = torch.zeros_like(parameter)
         else:
             warn("A step's gradient was not finite, so the weights were left alone. grad_norm shows which.")
-            self.clear_gradients()
+            self._adamw.zero_grad()
         self._adamw.step()
         self._schedule.step()
-        self.clear_gradients()
+        self._adamw.zero_grad()  # the sampler takes their memory
         return metrics

@@ -1,4 +1,4 @@
-"""What happens before the first step: arguments are checked cheapest first, and the parts are put together."""
+"""What happens before the first step: arguments are checked, cheapest first, and the run is described."""
 
 from dataclasses import asdict
 from inspect import iscoroutinefunction, signature
@@ -9,15 +9,10 @@ from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError, warn
 from groupwise.objective.advantages import AdvantageRule
 from groupwise.objective.objective import Objective
-from groupwise.policy.device import working_memory
 from groupwise.policy.loading import ModelSource
 from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
 from groupwise.rewards.scoring import Scorer, TrainerState
-from groupwise.sampling.draft import declared_stop_ids
-from groupwise.sampling.generate_engine import GenerateEngine
-from groupwise.sampling.sampler import Engine, Sampler
 from groupwise.sampling.settings import SamplingSettings
-from groupwise.sampling.tree_engine import TreeEngine
 from groupwise.training.config import TrainConfig
 from groupwise.types import Group, Prompt, Rollout
 
@@ -90,13 +85,6 @@ def try_rewards(scorer: Scorer, prompt: Prompt, source: ModelSource, config: Tra
         raise
 
 
-def make_sampler(policy: Policy, source: ModelSource) -> Sampler:
-    engine: Engine = GenerateEngine(policy.model)
-    if isinstance(policy, TreePolicy):
-        engine = TreeEngine(policy.decoder, working_memory(policy.model.device) // policy.cache_bytes_per_token)
-    return Sampler(engine, source.tokenizer, declared_stop_ids(policy.model, source.tokenizer))
-
-
 def check_callbacks(callbacks: Any) -> None:
     def takes_metrics(callback: Any) -> bool:
         try:
@@ -125,7 +113,11 @@ def describe(source: ModelSource, policy: Policy, feed: Feed, config: TrainConfi
     """What was picked for the user, and the counts that follow from the config."""
     model, rows = policy.model, config.prompts_per_batch * config.group_size
     precision = str(model.dtype).removeprefix("torch.")
+    if policy.bf16:
+        precision = f"bfloat16 over {precision} weights"
     path = "prefix tree"
+    if isinstance(policy, TreePolicy) and policy.speedups:
+        path += f", with {', '.join(policy.speedups)}"
     if isinstance(policy, PlainPolicy):
         path = f"plain padded rows and generate, which is slower, because {policy.reason}"
     steps_a_batch = config.steps_per_generation * config.num_iterations

@@ -10,19 +10,21 @@ from typing import Any
 from groupwise.checks import number, whole
 from groupwise.errors import GroupwiseError, unknown_name, warn
 from groupwise.objective.objective import Objective
-from groupwise.policy.device import keep_freed_memory, pick_device
+from groupwise.policy.budget import TokenBudget
+from groupwise.policy.device import keep_freed_memory, pick_bf16, pick_device
 from groupwise.policy.loading import ModelSource, save_model
-from groupwise.policy.probe import choose_policy
 from groupwise.reporting.lengths import length_metrics
 from groupwise.reporting.progress import Progress
 from groupwise.reporting.run_folder import RunFolder
 from groupwise.rewards.scoring import Scorer, TrainerState
+from groupwise.sampling.settings import SamplingSettings
 from groupwise.training import setup
 from groupwise.training.batch import Batch
 from groupwise.training.config import TrainConfig
 from groupwise.training.evaluation import summarise
 from groupwise.training.learner import Learner
-from groupwise.types import Group, Scores
+from groupwise.training.machinery import make_policy, make_sampler
+from groupwise.types import Group, Prompt, Scores
 
 Metrics = dict[str, float]
 
@@ -58,6 +60,7 @@ class Trainer:
         self._folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
         self._source = source = ModelSource(model, tokenizer)
         device = (config.device is None and source.device()) or pick_device(config.device)
+        bf16 = pick_bf16(device, config.bf16)
         self._feed = setup.make_feed(data, source, self._scorer, config, config, config.shuffle_dataset)
         if config.check_rewards:
             setup.try_rewards(self._scorer, self._feed.first, source, config)
@@ -65,12 +68,12 @@ class Trainer:
 
         self.model, self.tokenizer = source.load(device), source.tokenizer
         keep_freed_memory()
-        policy = choose_policy(self.model)
-        self._sampler = setup.make_sampler(policy, source)
-        self._learner = Learner(policy, self.objective, config)
+        self._policy, notes = make_policy(self.model, config, bf16, source.context_length)
+        self._budget = TokenBudget(self._policy, config.token_budget)
+        self._learner = Learner(self._policy, self.objective, config, self._budget)
         self._recipe = setup.resolved_recipe(source, data, self._scorer, self.objective, config)
         self._progress = Progress(config.steps, shown=config.progress)
-        self._progress.say(setup.describe(source, policy, self._feed, config, self._learner.token_budget))
+        self._progress.say(setup.describe(source, self._policy, self._feed, config, self._budget.tokens) + notes)
 
         self.history: list[Metrics] = []
         self._pending: deque[tuple[Batch, list[int], Metrics, Scores]] = deque()  # the batch's remaining updates
@@ -124,9 +127,7 @@ class Trainer:
         config, step, started = self.config, len(self.history), perf_counter()
         if not (prompts := self._feed.next_batch(config.prompts_per_batch)):
             return {}
-        groups = self._sampler.sample(
-            prompts, config.group_size, config, seed=f"{config.seed}/{step}", policy_version=step
-        )
+        groups = self._sample(prompts, config.group_size, config, seed=f"{config.seed}/{step}")
         sampled = perf_counter()
         scores = self._score(groups)
         scored = perf_counter()
@@ -151,10 +152,17 @@ class Trainer:
         return {"time/sampling": sampled - started, "time/rewards": scored - sampled}
 
     def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:
-        config, step, settings = self.config, len(self.history), self.config.sampling(**sampling)
+        config, settings = self.config, self.config.sampling(**sampling)
         prompts = list(setup.make_feed(data, self._source, self._scorer, config, settings, shuffle=False).one_pass)
-        groups = self._sampler.sample(prompts, samples, settings, seed=f"{config.seed}/evaluation", policy_version=step)
+        groups = self._sample(prompts, samples, settings, seed=f"{config.seed}/evaluation")
         return groups, self._score(groups)
+
+    def _sample(self, prompts: Sequence[Prompt], size: int, settings: SamplingSettings, seed: str) -> list[Group]:
+        def attempt() -> list[Group]:
+            sampler = make_sampler(self._policy, self.tokenizer, self._budget)
+            return sampler.sample(prompts, size, settings, seed=seed, policy_version=len(self.history))
+
+        return self._budget.within(attempt)
 
     def _score(self, groups: list[Group]) -> Scores:
         scores = self._scorer(groups, TrainerState(len(self.history), self.config.steps))

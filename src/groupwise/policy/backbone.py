@@ -1,0 +1,85 @@
+"""A model's layers on one packed row, with whichever speed-ups have been chosen for it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from enum import StrEnum
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from groupwise.policy.attention import Attend, our_attention, run_backbone
+from groupwise.policy.block_attention import BlockAttention
+from groupwise.policy.compiled import compiled, for_decoding, for_scoring
+from groupwise.policy.flex_attention import FlexTreeAttention
+from groupwise.policy.joined import copied_linears
+from groupwise.policy.overrides import rerouted
+from groupwise.policy.products import (
+    Product,
+    bfloat16_copy,
+    bfloat16_linear,
+    onednn_linear,
+    onednn_linears,
+    packed_copy,
+)
+from groupwise.policy.tree import PrefixTree
+
+
+class Speedup(StrEnum):
+    """Each changes results by rounding alone, and is checked against the path without it before it is used."""
+
+    ONEDNN = "oneDNN"
+    JOINED = "joined projections"
+    FLEX = "FlexAttention"
+    GRAPHS = "CUDA graphs"
+    COMPILE = "torch.compile"
+
+
+@dataclass(frozen=True)
+class Backbone:
+    model: PreTrainedModel
+    bf16: bool = False
+    speedups: tuple[Speedup, ...] = ()
+
+    def __call__(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        with autocast(self.model, self.bf16):
+            return run_backbone(self.model, token_ids, positions, attend)
+
+    @property
+    def product(self) -> Product:
+        """The routine for products outside the layers."""
+        return bfloat16_linear if self.bf16 else onednn_linear if Speedup.ONEDNN in self.speedups else linear
+
+    def tree_attention(self, tree: PrefixTree) -> Attend:
+        return (FlexTreeAttention if Speedup.FLEX in self.speedups else BlockAttention)(tree, self.model.device)
+
+    @contextmanager
+    def scoring(self, part: nn.Module, *, compiling: bool = True) -> Iterator[None]:
+        """Sets up `part` of the model for passes over many tokens."""
+        linears = onednn_linears(part) if Speedup.ONEDNN in self.speedups else {}
+        layers = decoder_layers(part) if compiling and Speedup.COMPILE in self.speedups else []
+        with our_attention(self.model), rerouted(linears), compiled(layers, for_scoring):
+            yield
+
+    @contextmanager
+    def decoding(self) -> Iterator[None]:
+        """Sets up the model for steps of few tokens, on a copy of its weights where that is faster."""
+        copy = bfloat16_copy if self.bf16 else packed_copy if Speedup.ONEDNN in self.speedups else None
+        with torch.no_grad():
+            linears = copied_linears(self.model, copy, join=Speedup.JOINED in self.speedups) if copy else {}
+            layers = decoder_layers(self.model) if Speedup.COMPILE in self.speedups else []
+            with autocast(self.model, self.bf16), rerouted(linears), compiled(layers, for_decoding):
+                yield
+
+
+def autocast(model: PreTrainedModel, bf16: bool) -> torch.autocast:
+    """Products in bfloat16, while weights, gradients and the residual stream stay in float32."""
+    # A cached copy of a weight could outlive an update, or a CUDA graph that reads it.
+    return torch.autocast(model.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
+
+
+def decoder_layers(module: nn.Module) -> list[GradientCheckpointingLayer]:
+    return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]

@@ -1,0 +1,165 @@
+"""What the GPU path computes, checked on a CPU: FlexAttention's masks, and decoding steps that can be replayed."""
+
+from dataclasses import replace
+from random import Random
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import flex_attention as library
+
+from groupwise.policy import block_attention, flex_attention, replay
+from groupwise.policy.backbone import Speedup
+from groupwise.policy.probe import choose_policy
+from groupwise.policy.speedups import sped_up
+from groupwise.policy.tree import PrefixTree
+from tests.policy import test_scoring as scoring
+from tests.policy.test_tree import long_sequences, paths_in_view
+from tests.sampling import test_sampler as sampling
+from tests.tiny import EOS, ON_THE_TREE, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+
+@pytest.fixture
+def unfused_flex(monkeypatch):
+    """torch's reference implementation. It has a backward pass, which its check of the device would refuse."""
+    calls = []
+    monkeypatch.setattr(library, "_validate_device", lambda *_: None)
+    monkeypatch.setattr(flex_attention, "_fused", lambda: calls.append(1) or flex_attention._attend)
+    torch.compiler.reset()
+    return calls
+
+
+@pytest.fixture
+def traced_graphs(monkeypatch):
+    """As in a CUDA graph, a trace fixes the operations, their shapes, and the addresses and numbers that they use.
+
+    Tracing raises if the step reads a tensor's value on the host.
+    """
+    counts = {"recorded": 0, "replayed": 0}
+
+    def record(run, _device):
+        counts["recorded"] += 1
+        trace = make_fx(lambda: run())()
+
+        def again():
+            counts["replayed"] += 1
+            return trace()
+
+        return again
+
+    monkeypatch.setattr(replay, "record", record)
+    return counts
+
+
+def pairs_in(counts, columns):
+    listed = torch.arange(columns.shape[-1]) < counts[0, 0, :, None]
+    tiles = torch.zeros_like(listed).scatter(1, columns[0, 0].long(), listed)
+    return tiles.repeat_interleave(128, 0).repeat_interleave(128, 1)
+
+
+@pytest.mark.parametrize("window", [None, 1, 50, 129, 256, 300])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_tiles_that_a_kernel_visits_give_each_node_its_own_path(seed, window):
+    tree = PrefixTree.of(long_sequences(Random(seed)))
+    mask = flex_attention.block_mask(tree, window, torch.device("cpu"))
+    nodes = torch.arange(mask.shape[-1])
+    expected = torch.eye(len(nodes), dtype=torch.bool)
+    expected[: len(tree), : len(tree)] = paths_in_view(tree, window)
+
+    by_rule = mask.mask_mod(0, 0, nodes[:, None], nodes)
+    partial, whole = (
+        pairs_in(mask.kv_num_blocks, mask.kv_indices),
+        pairs_in(mask.full_kv_num_blocks, mask.full_kv_indices),
+    )
+    assert torch.equal(whole | partial & by_rule, expected)
+    assert not (whole & partial).any()
+    assert (whole | partial).float().mean() < 0.35
+    assert whole.any() == (window is None or window >= 256)
+
+
+@pytest.mark.parametrize("kind", ON_THE_TREE)
+def test_one_flex_call_a_layer_gives_the_plain_log_probs_and_gradients(unfused_flex, kind):
+    policy = replace(choose_policy(tiny_model(kind)), speedups=(Speedup.FLEX,))
+    scoring.assert_matches_plain_twin(policy, scoring.branching_rows())
+    assert len(unfused_flex) == len(policy.layers)
+
+
+def test_without_flex_an_accelerator_also_makes_one_call_for_a_micro_batch(monkeypatch):
+    tree = PrefixTree.of([(first,) * 256 for first in range(8)])
+    assert len(block_attention.BlockAttention(tree, torch.device("meta"))._blocks) == 1
+    monkeypatch.setattr(block_attention, "_CPU_BLOCK", block_attention._ACCELERATOR_BLOCK)
+    scoring.assert_matches_plain_twin(choose_policy(tiny_model("mistral")), scoring.branching_rows())
+
+
+@pytest.mark.parametrize("kind", sorted(set(ON_THE_TREE) - {"gpt_oss"}))
+def test_replayed_steps_give_the_plain_tokens_and_log_probs(traced_graphs, kind):
+    model, stops = tiny_model(kind, pad_token_id=None), (6, 7, 8)  # GPT-2 would look for it in its input, on the host
+    policy = replace(choose_policy(model), speedups=(Speedup.GRAPHS,))
+    groups = sampling.sample(sampling.sampler_of(policy), stop_token_ids=stops)
+    sampling.assert_matches_plain_twin(policy, groups, {EOS, *stops})
+    assert traced_graphs["replayed"] > 3 * traced_graphs["recorded"] > 0
+
+
+def test_a_long_completion_is_recorded_again_only_when_its_length_doubles(traced_graphs):
+    model = tiny_model()
+    model.lm_head.register_forward_hook(lambda _m, _i, logits: logits.index_fill(-1, torch.tensor(EOS), -1e4))
+    plain = replace(choose_policy(tiny_model()), model=model)
+    plain.head = replace(plain.head, layer=model.lm_head)
+    got, want = (
+        sampling.token_ids(sampling.sample(sampling.sampler_of(policy), size=2, max_new_tokens=300))
+        for policy in (replace(plain, speedups=(Speedup.GRAPHS,)), plain)
+    )
+    assert got == want
+    assert traced_graphs == {"recorded": 3, "replayed": 299 - 3}
+
+
+def test_a_step_waits_for_the_device_once(monkeypatch):
+    """On the meta device tensors have no values, so any other read raises, and so does a tensor left on the CPU."""
+    policy, reads, tolist = choose_policy(tiny_model()), [], torch.Tensor.tolist
+
+    def read(tensor):
+        reads.append(tensor.is_meta)
+        return tolist(torch.full(tensor.shape, 9.0) if tensor.is_meta else tensor)
+
+    policy.model.to("meta")
+    monkeypatch.setattr(torch, "autocast", lambda *_, **__: torch.no_grad())  # it knows no meta device
+    monkeypatch.setattr(torch.Tensor, "tolist", read)
+    sampling.sample(sampling.sampler_of(policy), top_k=9, top_p=0.9, min_p=0.1, repetition_penalty=2, max_new_tokens=6)
+    assert sum(reads) == 6
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_start_up_check_passes_both(unfused_flex, traced_graphs, bf16):
+    wanted = [Speedup.FLEX, Speedup.GRAPHS]
+    policy, failures = sped_up(replace(choose_policy(tiny_model()), bf16=bf16), wanted, 512)
+    assert (list(policy.speedups), failures) == (wanted, {})
+    assert unfused_flex and traced_graphs["replayed"]
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_start_up_check_catches_a_mask_that_lets_branches_see_each_other(unfused_flex, monkeypatch, bf16):
+    def causal(tree, *rest):
+        return right(replace(tree, ends=torch.full_like(tree.ends, len(tree))), *rest)
+
+    right = flex_attention.block_mask
+    monkeypatch.setattr(flex_attention, "block_mask", causal)
+    policy, failures = sped_up(replace(choose_policy(tiny_model()), bf16=bf16), [Speedup.FLEX], 512)
+    assert policy.speedups == ()
+    assert "log-probs are off" in failures[Speedup.FLEX]
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_the_start_up_check_catches_a_graph_that_ignores_its_inputs(monkeypatch, bf16):
+    monkeypatch.setattr(replay, "record", lambda run, _device: run().clone)
+    _, failures = sped_up(replace(choose_policy(tiny_model()), bf16=bf16), [Speedup.GRAPHS], 512)
+    assert "logits in decoding are off" in failures[Speedup.GRAPHS]
+
+
+def test_a_model_whose_step_waits_for_the_host_decodes_without_graphs(traced_graphs):
+    model = tiny_model()
+    model.model.norm.register_forward_hook(lambda _m, _i, output: output * bool(output.isfinite().all()))
+    policy, failures = sped_up(choose_policy(model), [Speedup.GRAPHS], 512)
+    assert policy.speedups == ()
+    assert "it raised" in failures[Speedup.GRAPHS]
