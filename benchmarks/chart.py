@@ -14,6 +14,7 @@ _OURS, _THEIRS = ("#0b5cad", "#7db7ee"), ("#666666", "#c4c4c4")  # sampling, upd
 
 
 def main(output: Path = ROOT / "docs/step-time.svg") -> None:
+    """Draw the results of the last benchmarks.compare."""
     if not RESULTS.exists():
         raise typer.BadParameter("There is nothing to draw. Run python -m benchmarks.compare first.")
     results = json.loads(RESULTS.read_text())

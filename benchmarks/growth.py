@@ -12,6 +12,7 @@ _FACTOR = 10
 
 
 def main(workloads: WorkloadNames = None, data: DataOption = DATA) -> None:
+    """Time a step and its peak memory at ten times the prompts."""
     names = checked_names(workloads)
     print(processor(), "", "| Workload | Prompts | Step (s) | Tokens | Peak GiB |", "|---" * 5 + "|", sep="\n")
     for name in names:

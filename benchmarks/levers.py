@@ -14,6 +14,7 @@ _VARIANTS = {
 
 
 def main(workloads: WorkloadNames = None, data: DataOption = DATA) -> None:
+    """Time a step without compiling, and under a reward that leaves groups tied."""
     names = checked_names(workloads)
     header = "| Workload | Variant | Step (s) | Sampling | Update | Rows skipped | Start-up (s) |"
     print(processor(), "", header, "|---" * 7 + "|", sep="\n")

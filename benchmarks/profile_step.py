@@ -25,6 +25,7 @@ _REST = "Other operations, and Python"
 def main(
     workload: Annotated[str, typer.Argument(help=f"One of {', '.join(WORKLOADS)}.")], data: DataOption = DATA
 ) -> None:
+    """Print the shares of one step's time."""
     profiler = torch.profiler.profile()
     trainer = make_trainer(
         WORKLOADS[checked_names([workload])[0]], data, 2, lambda step: profiler.start() if step["step"] == 1 else None

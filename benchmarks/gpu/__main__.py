@@ -21,6 +21,7 @@ def main(
     benchmark: Annotated[bool, typer.Option(help="Run the benchmark.")] = True,
     steps: Annotated[int, typer.Option(min=2, help="For each side. The first is dropped.")] = 3,
 ) -> None:
+    """Test the GPU path, then time it beside generate and a padded backward pass."""
     from benchmarks.gpu import baseline, ours
 
     if unknown := set(cases or ()) - set(CASES):

@@ -41,8 +41,8 @@ def flat_gradient(model):
 )
 def test_scoring_and_sampling(device, kind, bf16, compiled):
     twin, tolerance = tiny_model(kind, **WIDE), 0.05 if bf16 else 1e-3
-    config = TrainConfig(torch_compile=compiled and device != "mps")
-    policy, notes = make_policy(deepcopy(twin).to(device), config, bf16, 512)
+    config, notes = TrainConfig(bf16=bf16, torch_compile=compiled and device != "mps"), []
+    policy = make_policy(deepcopy(twin).to(device), config, 512, notes.extend)
     if device == "cuda":
         assert Speedup.FLEX in policy.speedups, notes
         assert Speedup.GRAPHS in policy.speedups or kind == "gpt_oss", notes  # its experts are chosen on the host

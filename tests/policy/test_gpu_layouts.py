@@ -5,11 +5,14 @@ from random import Random
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import flex_attention as library
 
 from groupwise.policy import block_attention, flex_attention, replay
+from groupwise.policy.attention import Layer, partial_attention
 from groupwise.policy.backbone import Speedup
+from groupwise.policy.policies import Row
 from groupwise.policy.probe import choose_policy
 from groupwise.policy.speedups import sped_up
 from groupwise.policy.tree import PrefixTree
@@ -45,7 +48,8 @@ def traced_graphs(monkeypatch):
 
         def again():
             counts["replayed"] += 1
-            return trace()
+            with torch.autocast("cpu", enabled=False):  # its casts are in the trace already
+                return trace()
 
         return again
 
@@ -86,6 +90,19 @@ def test_one_flex_call_a_layer_gives_the_plain_log_probs_and_gradients(unfused_f
     assert len(unfused_flex) == len(policy.layers)
 
 
+def test_the_flex_call_is_traced_whole_and_serves_every_later_tree(unfused_flex, monkeypatch):
+    """All of the compiler but its last stage, which writes the GPU's kernels."""
+    backend = CompileCounterWithBackend("aot_eager")
+    traced = torch.compile(flex_attention._attend, backend=backend, fullgraph=True)
+    monkeypatch.setattr(flex_attention, "_fused", lambda: traced)
+    policy, failures = sped_up(choose_policy(tiny_model("gemma2")), [Speedup.FLEX], 512)
+    at_start_up = backend.frame_count
+    for leaves in (3, 9):
+        rows = [Row((leaf,) * 60, (1, 2, 3)) for leaf in range(leaves)]
+        scoring.assert_matches_plain_twin(policy, rows)
+    assert (failures, backend.frame_count) == ({}, at_start_up)
+
+
 def test_without_flex_an_accelerator_also_makes_one_call_for_a_micro_batch(monkeypatch):
     tree = PrefixTree.of([(first,) * 256 for first in range(8)])
     assert len(block_attention.BlockAttention(tree, torch.device("meta"))._blocks) == 1
@@ -113,6 +130,18 @@ def test_a_long_completion_is_recorded_again_only_when_its_length_doubles(traced
     )
     assert got == want
     assert traced_graphs == {"recorded": 3, "replayed": 299 - 3}
+
+
+def test_attention_scores_are_not_rounded_to_bfloat16():
+    query, key, value = torch.randn(3, 2, 2, 8, 64, generator=torch.Generator().manual_seed(0))
+    inputs, layer = (
+        [x.bfloat16() for x in (query + 4, key + 4, value)],
+        Layer(0.125, None, None, None),
+    )  # scores near 128
+    with torch.autocast("cpu", torch.bfloat16):
+        got, _ = partial_attention(*inputs, torch.zeros(1), layer)
+    want = torch.nn.functional.scaled_dot_product_attention(*(x.double() for x in inputs))
+    assert (got - want).norm() < 0.01 * want.norm()
 
 
 def test_a_step_waits_for_the_device_once(monkeypatch):

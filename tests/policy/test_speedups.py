@@ -16,7 +16,7 @@ from groupwise.policy.speedups import offered, sped_up
 from tests.policy import test_scoring as scoring
 from tests.sampling import test_sampler as sampling
 from tests.shared import ROOT
-from tests.tiny import EOS, ON_THE_TREE, tiny_model, tiny_trainer
+from tests.tiny import EOS, ON_THE_TREE, assert_same_gradients, take_gradients, tiny_model, tiny_trainer
 
 needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 
@@ -87,6 +87,44 @@ def test_without_a_compiler_a_long_run_goes_on_unless_compiling_was_asked_for(tm
 def test_compiling_is_refused_off_the_tree_path():
     with pytest.raises(GroupwiseError, match="off the tree path, because it has conv layers"):
         tiny_trainer(tiny_model("lfm2"), torch_compile=True)
+
+
+def test_compiling_is_refused_when_every_layer_is_patched():
+    model = tiny_model()
+    for layer in model.model.layers:
+        layer.forward = layer.forward
+    with pytest.raises(GroupwiseError, match="no decoder layers"):
+        tiny_trainer(model, torch_compile=True)
+
+
+@needs_onednn
+def test_projections_that_only_look_like_siblings_get_their_own_inputs():
+    model = tiny_model()
+    model.model.layers[0].self_attn.k_proj.register_forward_pre_hook(lambda _layer, inputs: 2 * inputs[0])
+    assert_matches_plain_twins(checked(model))
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3"], ids=["untied", "tied"])
+def test_a_second_micro_batch_adds_to_the_vocabularys_gradient_in_place(kind):
+    policy, rows = choose_policy(tiny_model(kind, vocab_size=50_000)), scoring.branching_rows()
+
+    def backward():
+        policy.score(rows, 1.0)[0].sum().backward()
+
+    backward()
+    once = {name: parameter.grad.clone() for name, parameter in policy.model.named_parameters()}
+    with torch.profiler.profile(profile_memory=True) as profiler:
+        backward()
+    assert max(event.self_cpu_memory_usage for event in profiler.events()) < policy.model.lm_head.weight.nbytes
+    assert_same_gradients(take_gradients(policy.model), {name: 2 * each for name, each in once.items()}, 1e-5)
+
+
+def test_a_hook_on_the_vocabularys_weights_still_sees_their_gradient():
+    model = tiny_model("qwen3")
+    model.lm_head.weight.register_hook(torch.zeros_like)
+    before = model.lm_head.weight.detach().clone()
+    assert tiny_trainer(model).train()[0]["grad_norm"] > 0
+    assert torch.equal(model.lm_head.weight, before)
 
 
 def test_a_short_run_does_not_compile_nor_does_one_that_says_so():

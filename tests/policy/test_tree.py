@@ -56,6 +56,16 @@ def test_across_blocks_a_node_sees_its_own_path_and_nothing_else(window):
     assert torch.equal(seen, paths_in_view(tree, window))
 
 
+def test_blocks_end_where_branches_do():
+    tree = PrefixTree.of([(0,) * 90 + (member,) * 110 for member in (1, 2, 3)])
+    assert [(block.queries.stop, len(block.keys)) for block in tree.blocks(128)] == [
+        (128, 128),
+        (200, 200),
+        (310, 200),
+        (420, 200),
+    ]
+
+
 @seeded
 @given(st.lists(st.builds(Row, token_ids, token_ids), max_size=12), st.integers(1, 30))
 def test_micro_batches_hold_every_row_once_and_keep_to_the_budget(rows, budget):

@@ -1,14 +1,17 @@
 """The token budget bounds every pass, checkpointing comes on when it is needed, and neither changes the update."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from peft import LoraConfig, inject_adapter_in_model
 
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
 from groupwise.policy.budget import MicroBatch, TokenBudget
+from groupwise.policy.decoding import TreeDecoding
 from groupwise.policy.policies import Row
 from groupwise.policy.probe import choose_policy
-from tests.tiny import LargestTensor, tiny_model, tiny_trainer, weights
+from tests.tiny import tiny_model, tiny_trainer, weights
 from tests.training.test_update import SETTINGS, check
 
 
@@ -55,15 +58,20 @@ def test_checkpointed_groups_give_the_plain_loops_update(tmp_path):
 
 
 @pytest.mark.parametrize("option", ["prompts_per_batch", "group_size"])
-def test_no_tensor_grows_with_the_batch(option):
-    def largest(size):
-        data = [{"prompt": f"{number:03} " * 5} for number in range(size)]
-        trainer = tiny_trainer(data=data, steps=1, token_budget=30, max_new_tokens=16, **{option: size})
-        with LargestTensor() as watch:
-            trainer.train()
-        return watch.elements
+def test_a_large_batch_keeps_every_pass_and_the_samplers_cache_within_the_budget(monkeypatch, option):
+    data = [{"prompt": f"{number:03} " * 5} for number in range(100)]
+    trainer = tiny_trainer(data=data, steps=1, token_budget=50, max_new_tokens=16, **{option: 100})
+    passes, caches, advance = [], [], TreeDecoding.advance
 
-    assert largest(100) == largest(40)
+    def watched(decoding, *arguments):
+        caches.append(sum(tensor.nbytes for cache in decoding._caches for tensor in cache))
+        advance(decoding, *arguments)
+
+    monkeypatch.setattr(TreeDecoding, "advance", watched)
+    trainer.model.model.norm.register_forward_hook(lambda _m, _i, output: passes.append(output.shape[1]))
+    trainer.train()
+    assert max(passes) <= 56  # a decoding step has a row for each 16 tokens of the cache
+    assert trainer._budget.bytes / 2 < max(caches) < trainer._budget.bytes * 1.05
 
 
 @pytest.mark.parametrize("switch", ["config", "model", "budget", None])
@@ -118,7 +126,10 @@ def test_when_not_even_one_row_fits_the_error_says_what_to_lower():
         trainer.train()
 
 
-@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory (MPS allocated")])
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError(), RuntimeError("MPS backend out of memory"), RuntimeError("CUBLAS_STATUS_ALLOC_FAILED")],
+)
 def test_running_out_of_memory_while_sampling_lowers_the_budget_and_gives_the_same_update(error):
     def allocate(_module, _inputs, logits):
         if len(logits) > 4:
@@ -142,6 +153,13 @@ def test_a_repeated_step_still_has_a_ratio_of_exactly_one():
     hook = trainer.model.lm_head.weight.register_hook(fail_once)
     (step,) = trainer.train()
     assert (trainer._budget.tokens, step["ppo_kl"]) == (50, 0)
+
+
+def test_when_the_optimizers_state_does_not_fit_the_error_says_so(monkeypatch):
+    trainer = tiny_trainer()
+    monkeypatch.setattr(torch.optim.AdamW, "_init_group", Mock(side_effect=torch.OutOfMemoryError))
+    with pytest.raises(GroupwiseError, match="AdamW's state do not fit"):
+        trainer.train()
 
 
 def test_an_adapters_dropout_stays_off_too():

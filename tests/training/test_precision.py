@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from groupwise import GroupwiseError, Objective
+from groupwise.policy import backbone
 from groupwise.policy.device import pick_bf16
 from tests.tiny import ARCHITECTURES, LargestTensor, tiny_model, tiny_trainer
 
@@ -31,7 +32,7 @@ def test_every_pass_computes_in_bfloat16_and_they_agree(kind, checkpointing):
 def test_a_thousand_small_updates_move_a_weight_that_came_in_bfloat16():
     model, constant = tiny_model(num_hidden_layers=1).bfloat16(), {"lr_scheduler_type": "constant", "max_grad_norm": 0}
     weight = model.lm_head.weight
-    torch.nn.init.constant_(weight, 0.02)
+    weight.data[0, 0] = 0.02
     start = weight[0, 0].item()
     assert (weight[0, 0] - 1e-6).item() == start  # what an update in bfloat16 would do
 
@@ -71,3 +72,18 @@ def test_it_is_the_default_on_a_card_that_has_it(monkeypatch, generation, defaul
     if not default:
         with pytest.raises(GroupwiseError, match="Leave bf16 unset"):
             pick_bf16(card, True)
+
+
+def test_a_device_whose_bfloat16_is_broken_trains_in_float32_unless_it_was_asked_for(monkeypatch, capsys):
+    right = backbone.bfloat16_copy
+    monkeypatch.setattr(backbone, "bfloat16_copy", lambda weight, bias: right(weight.roll(1), bias))
+    monkeypatch.setattr("groupwise.training.machinery.pick_bf16", lambda *_: True)
+    assert tiny_trainer(progress=True).train()[0]["sampling/sampling_logp_difference/max"] < 1e-4
+    assert "running without bf16, because its logits in decoding are off" in capsys.readouterr().err
+    with pytest.raises(GroupwiseError, match="bf16=True cannot take effect"):
+        tiny_trainer(bf16=True)
+
+
+def test_it_is_refused_for_a_model_in_float64():
+    with pytest.raises(GroupwiseError, match="the model is in float64"):
+        tiny_trainer(tiny_model().double(), bf16=True)

@@ -7,6 +7,8 @@ from statistics import fmean
 
 import pytest
 import torch
+from peft import LoraConfig, inject_adapter_in_model
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
@@ -233,3 +235,15 @@ def test_the_fallback_is_announced_with_its_reason(capsys):
     assert (
         "Path: plain padded rows and generate, which is slower, because it has conv layers" in capsys.readouterr().err
     )
+
+
+def test_saving_injected_adapters_says_how_to_open_them(tmp_path):
+    def adapted():
+        return inject_adapter_in_model(LoraConfig(target_modules=["q_proj"]), tiny_model())
+
+    trainer, reopened = tiny_trainer(adapted(), device=torch.device("cpu")), adapted()
+    trainer.train()
+    with pytest.warns(GroupwiseWarning, match="load_state_dict"):
+        trainer.save(tmp_path)
+    reopened.load_state_dict(load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(weights(reopened), weights(trainer.model))

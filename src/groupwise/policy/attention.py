@@ -86,7 +86,7 @@ def partial_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer, matmul: Callable = torch.matmul
 ) -> tuple[Tensor, Tensor]:
     """Attention over some of the keys, and the log of its normaliser, by which such parts are merged."""
-    scores = matmul(query, key.mT).to(torch.promote_types(query.dtype, torch.float32)) * layer.scale
+    scores = _scores(query, key, matmul) * layer.scale
     if layer.softcap is not None:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
     scores = scores + mask
@@ -94,3 +94,14 @@ def partial_attention(
     weights = (scores - peak).exp_()
     total = weights.sum(-1, keepdim=True)
     return matmul(weights.to(value.dtype), value) / total, peak + total.log()
+
+
+def _scores(query: Tensor, key: Tensor, matmul: Callable) -> Tensor:
+    """In float32 or wider. In bfloat16, a score of 100 would be rounded to the nearest half."""
+    if query.dtype.itemsize >= 4:
+        return matmul(query, key.mT)
+    with torch.autocast(query.device.type, enabled=False):
+        if query.is_cuda and not torch.is_grad_enabled() and query.shape[:2] == key.shape[:2]:
+            # Spares a step from widening the whole cache.
+            return torch.bmm(query.flatten(0, 1), key.flatten(0, 1).mT, torch.float32).unflatten(0, key.shape[:2])
+        return matmul(query.float(), key.float().mT)

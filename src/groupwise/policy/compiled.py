@@ -26,15 +26,20 @@ class InTurn:
         return next(self.attends)(query, key, value, layer)
 
 
+def compilable(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Without those whose forward pass is already replaced, as it is for checkpointing."""
+    return [layer for layer in layers if "forward" not in vars(layer)]
+
+
 @contextmanager
 def compiled(layers: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
-    """`forward` is `for_scoring` or `for_decoding`. A layer whose forward pass is already replaced is left alone."""
+    """`forward` is `for_scoring` or `for_decoding`."""
     with (
         torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # sizes that are equal by chance
         # Norms and activations are cheaper to compute again than to keep.
         autograd_config.patch(ban_recompute_materialized_backward=False),
-        overridden({layer: partial(forward, layer) for layer in layers if "forward" not in vars(layer)}),
+        overridden({layer: partial(forward, layer) for layer in compilable(layers)}),
     ):
         yield
 

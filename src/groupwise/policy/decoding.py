@@ -11,6 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from groupwise.policy.attention import Attend, Layer, bias
 from groupwise.policy.backbone import Backbone, Speedup
 from groupwise.policy.compiled import InTurn
+from groupwise.policy.device import send
 from groupwise.policy.head import Head
 from groupwise.policy.replay import Replay
 from groupwise.policy.step_attention import LayerCache, Layout, Masks, attend_in_step
@@ -62,7 +63,7 @@ class TreeDecoding:
         slots, columns = self._shapes(len(parents))
         step, inputs = partial(self._step, slots, columns), self._inputs(tokens, slots)
         if self._replay is None:
-            logits = step(inputs.to(self._device, non_blocking=True))
+            logits = step(send(inputs, self._device))
         else:
             logits = self._replay(step, (slots, columns), inputs)
         self.logits = logits[: len(parents)]
@@ -101,7 +102,7 @@ class TreeDecoding:
         movers = [branch for branch, source in enumerate(sources) if heirs.get(source) != branch]
         if movers and self._steps:
             moves = torch.tensor([[sources[branch] for branch in movers], holes])
-            origin, target = moves.to(self._device, non_blocking=True)
+            origin, target = send(moves, self._device)
             for cache in self._caches:
                 for own in (cache.keys[:, :, : self._steps], cache.values[:, :, : self._steps]):
                     own.index_copy_(0, target, own.index_select(0, origin))
@@ -131,6 +132,7 @@ class TreeDecoding:
         """Reads no value on the host, and no attribute that `advance` changes."""
         sizes = [slots] * 4 + [len(self._lengths) * self._members, 1]
         token_ids, positions, cells, branch_slots, grid, column = inputs.split(sizes)
+        # Copies, since compiled code expects each input to start its own memory.
         layout = Layout(column.clone(), grid.view(-1, self._members).clone(), cells.clone())
         hidden = self._backbone(token_ids, positions, InTurn(self._attends(layout, columns)))
         return self._head.logits(hidden.index_select(0, branch_slots))

@@ -9,6 +9,7 @@ from transformers import PreTrainedModel
 from groupwise.errors import GroupwiseError
 
 _CPU_WORKING_MEMORY = 2 << 30
+_OUT_OF_MEMORY = ("MPS backend out of memory", "CUDA error: out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # glibc's malloc.h
 
 
@@ -51,7 +52,13 @@ def working_memory(model: PreTrainedModel) -> int:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error)
+    """MPS, the CUDA driver and cuBLAS do not raise torch's own class."""
+    return isinstance(error, torch.OutOfMemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)
+
+
+def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Without waiting, on CUDA. MPS could read the source after it has been freed (pytorch issue 189690)."""
+    return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def keep_freed_memory() -> None:

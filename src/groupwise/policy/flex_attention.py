@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -67,5 +68,5 @@ def _attend(
 
 
 @cache
-def _fused() -> Callable[..., tuple[Tensor, Tensor]]:
+def _fused() -> Callable[..., Any]:
     return torch.compile(_attend)

@@ -19,7 +19,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
-from groupwise.errors import GroupwiseError
+from groupwise.errors import GroupwiseError, warn
 
 
 class ModelSource:
@@ -73,6 +73,13 @@ class ModelSource:
 
 
 def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
+    if any(".base_layer." in name for name in model.state_dict()) and not getattr(
+        model, "_hf_peft_config_loaded", False
+    ):
+        warn(
+            "This model has injected adapters, which from_pretrained will not restore. To open the saved weights, "
+            "inject the same adapters into the base model and call load_state_dict."
+        )
     folder.mkdir(parents=True, exist_ok=True)  # save_pretrained only logs that a file is in the way
     # transformers can refuse to save generation settings that it loaded, and would lose the weights over them.
     shipped, model.generation_config = model.generation_config, GenerationConfig()

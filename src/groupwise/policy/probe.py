@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 from groupwise.policy.attention import UnsupportedModel
 from groupwise.policy.device import is_out_of_memory
 from groupwise.policy.head import Head
-from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
+from groupwise.policy.policies import PlainPolicy, Policy, Row, TreePolicy
 from groupwise.policy.tree import PrefixTree
 
 _TOLERANCE = 1e-3  # of the logits' standard deviation
@@ -39,14 +39,19 @@ def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
         :9
     ].tolist()
     sequences = [(a, b, c, d, e, f), (a, b, c, d, g, h), (a, b, i, g, e, d)]
-    expected = model(input_ids=torch.tensor(sequences, device=model.device), use_cache=False).logits
+    token_ids = torch.tensor(sequences, device=model.device)
+    expected = model(input_ids=token_ids, use_cache=False).logits
 
     tree = PrefixTree.of(sequences)
     hidden = policy.backbone(tree.token_ids, tree.positions, policy.backbone.tree_attention(tree))
     _compare(policy.head.logits(hidden)[torch.stack(tree.paths)], expected, "on a packed row")
+    logps, _ = policy.score([Row(sequence[:1], sequence[1:]) for sequence in sequences], temperature=1.0)
+    chosen = expected[:, :-1].gather(2, token_ids[:, 1:, None])[..., 0]
+    _compare(logps + expected[:, :-1].logsumexp(2), chosen, "in slices of the vocabulary")
 
     with policy.decoder(prefill_tokens=8) as decode:
-        decoding = decode([(a, b, c, d), (a, b, i, g)], [2, 1], 2)
+        decoding = decode([(a, b, c), (a, b, i)], [2, 1], 3)
+        decoding.advance([0, 1], [d, g])
         decoding.advance([0, 0, 1], [e, g, e])
         decoding.advance([0, 1, 2], [f, h, d])
     _compare(decoding.logits, expected[:, -1], "with a shared cache")

@@ -28,8 +28,9 @@ class Replay:
 
 
 def record(run: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    graph, usual_mode = torch.cuda.CUDAGraph(), torch.cuda.get_sync_debug_mode()
-    with torch.cuda.device(device), torch.cuda.graph(graph, stream=torch.cuda.Stream(device)):
+    graph, stream, usual_mode = torch.cuda.CUDAGraph(), torch.cuda.Stream(device), torch.cuda.get_sync_debug_mode()
+    # `graph` alone would not switch back from the stream after a recording that fails.
+    with torch.cuda.device(device), torch.cuda.stream(stream), torch.cuda.graph(graph, stream=stream):
         # A wait for the host then raises before CUDA sees it, which leaves the device usable.
         with warnings.catch_warnings(action="ignore"):
             torch.cuda.set_sync_debug_mode("error")

@@ -48,12 +48,17 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self.token_ids)
 
-    def blocks(self, shortest: int) -> list[Block]:
+    def blocks(self, size: int) -> list[Block]:
         """A block sees only its own nodes and the ancestors of its first one."""
         blocks, start = [], 0
         while start < len(self):
             # Deep blocks are longer, so that the keys copied for a path stay a fixed multiple of its length.
-            stop = min(start + max(shortest, int(self.positions[start]) // 4), len(self))
+            stop = min(start + max(size, int(self.positions[start]) // 4), len(self))
+            if stop < len(self):
+                # Ending before the shallowest node in reach leaves the next block the fewest ancestors.
+                earliest = start + (stop - start + 1) // 2
+                depths = self.positions[earliest : stop + 1]
+                stop = earliest + int(depths.argmin()) if depths.min() < depths[0] else stop
             ancestors = (self.ends[:start] > start).nonzero()[:, 0]
             blocks.append(Block(slice(start, stop), torch.cat([ancestors, torch.arange(start, stop)])))
             start = stop

@@ -4,6 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from groupwise.checks import flag, mapping, number, one_of, option, optional, text, whole
 from groupwise.errors import GroupwiseError
 from groupwise.objective.objective import option_names
@@ -21,6 +23,10 @@ _TRL_NAMES = {
 
 def _folder(name: str, value: Any) -> str:
     return text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _device(name: str, value: Any) -> str:
+    return text(name, str(value) if isinstance(value, torch.device) else value)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,7 +61,7 @@ class TrainConfig(SamplingSettings):
     gradient_checkpointing: bool | None = option(None, optional(flag))  # None: when a group needs it
     bf16: bool | None = option(None, optional(flag))  # None: on a GPU
     torch_compile: bool | None = option(None, optional(flag))  # None: when the run is long enough to gain
-    device: str | None = option(None, optional(text))
+    device: str | None = option(None, optional(_device))
     output_dir: str | None = option(None, optional(_folder))
     progress: bool = option(True, flag)
 

@@ -1,16 +1,19 @@
 """The policy and the sampler of a run, fitted to its model and device."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from groupwise.errors import GroupwiseError
 from groupwise.policy.backbone import Speedup
 from groupwise.policy.budget import TokenBudget
+from groupwise.policy.device import pick_bf16
 from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
 from groupwise.policy.probe import choose_policy
-from groupwise.policy.speedups import offered, sped_up
+from groupwise.policy.speedups import BF16, offered, sped_up
 from groupwise.sampling.draft import declared_stop_ids
 from groupwise.sampling.generate_engine import GenerateEngine
 from groupwise.sampling.sampler import Engine, Sampler
@@ -21,20 +24,29 @@ _LAYER_STEPS_WORTH_COMPILING = 60_000
 
 
 def make_policy(
-    model: PreTrainedModel, config: TrainConfig, bf16: bool, context_length: int | None
-) -> tuple[Policy, list[str]]:
-    """The policy, and a note on each speed-up that it has to do without."""
-    policy = replace(choose_policy(model), bf16=bf16)
+    model: PreTrainedModel, config: TrainConfig, context_length: int | None, say: Callable[[list[str]], None]
+) -> Policy:
+    """Says which speed-ups it has to do without. One that the config asks for is an error instead."""
+    policy = replace(choose_policy(model), bf16=pick_bf16(model.device, config.bf16))
+    if model.dtype == torch.float64:
+        policy.bf16 = False
+        if config.bf16:
+            raise _cannot("bf16", "the model is in float64")
+    if isinstance(policy, PlainPolicy) and config.torch_compile:
+        raise _cannot("torch_compile", f"this model is off the tree path, because {policy.reason}")
     if not isinstance(policy, TreePolicy):
-        assert isinstance(policy, PlainPolicy)
-        if config.torch_compile:
-            raise _cannot_compile(f"this model is off the tree path, because {policy.reason}")
-        return policy, []
-    wanted = offered(policy) + [Speedup.COMPILE] * _compiles(policy, config)
+        return policy
+
+    wanted = offered(policy)
+    if _compiles(policy, config):
+        say(["Compiling the model's layers, which can take a minute. torch_compile=False skips this."])
+        wanted.append(Speedup.COMPILE)
     policy, failures = sped_up(policy, wanted, context_length)
-    if config.torch_compile and Speedup.COMPILE in failures:
-        raise _cannot_compile(failures[Speedup.COMPILE])
-    return policy, [f"Note: running without {speedup}, because {reason}" for speedup, reason in failures.items()]
+    for option, name in (("bf16", BF16), ("torch_compile", Speedup.COMPILE)):
+        if getattr(config, option) and name in failures:
+            raise _cannot(option, failures[name])
+    say([f"Note: running without {name}, because {reason}" for name, reason in failures.items()])
+    return policy
 
 
 def make_sampler(policy: Policy, tokenizer: PreTrainedTokenizerBase, budget: TokenBudget) -> Sampler:
@@ -56,5 +68,5 @@ def _compiles(policy: Policy, config: TrainConfig) -> bool:
     return policy.model.device.type != "mps" and layer_steps >= _LAYER_STEPS_WORTH_COMPILING
 
 
-def _cannot_compile(reason: str) -> GroupwiseError:
-    return GroupwiseError(f"torch_compile=True cannot take effect: {reason}. Leave it unset, or set it to False.")
+def _cannot(option: str, reason: str) -> GroupwiseError:
+    return GroupwiseError(f"{option}=True cannot take effect: {reason}. Leave it unset, or set it to False.")

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import get_scheduler
 
-from groupwise.errors import warn
+from groupwise.errors import GroupwiseError, warn
 from groupwise.training.config import TrainConfig
 
 
@@ -45,7 +45,13 @@ class Optimizer:
         else:
             warn("A step's gradient was not finite, so the weights were left alone. grad_norm shows which.")
             self._adamw.zero_grad()
-        self._adamw.step()
+        try:
+            self._adamw.step()
+        except torch.OutOfMemoryError as error:
+            raise GroupwiseError(
+                "The weights, their gradients and AdamW's state do not fit the device, whatever the token budget. "
+                "Use a smaller model, or freeze some of its parameters."
+            ) from error
         self._schedule.step()
         self._adamw.zero_grad()  # the sampler takes their memory
         return metrics

@@ -127,7 +127,8 @@ def describe(source: ModelSource, policy: Policy, feed: Feed, config: TrainConfi
         f"Data: {'a stream of' if feed.prompts is None else format(len(feed.prompts), ',')} prompts",
         f"Batch: {config.prompts_per_batch} prompts x {config.group_size} = {rows} completions of up to "
         f"{config.max_new_tokens} tokens, for {steps_a_batch} of the {config.steps} steps",
-        f"Step: {rows / config.steps_per_generation:g} completions, in micro-batches of up to {token_budget:,} tokens",
+        f"Step: {rows / config.steps_per_generation:g} completions, in micro-batches of up to {token_budget:,} tokens"
+        + {True: ", checkpointed", False: ", never checkpointed", None: ""}[config.gradient_checkpointing],
     ]
     if feed.encode.is_plain(feed.first.content) and source.tokenizer.chat_template:
         lines.append(

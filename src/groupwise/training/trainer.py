@@ -60,7 +60,7 @@ class Trainer:
         self._folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
         self._source = source = ModelSource(model, tokenizer)
         device = (config.device is None and source.device()) or pick_device(config.device)
-        bf16 = pick_bf16(device, config.bf16)
+        pick_bf16(device, config.bf16)  # refused before the weights load
         self._feed = setup.make_feed(data, source, self._scorer, config, config, config.shuffle_dataset)
         if config.check_rewards:
             setup.try_rewards(self._scorer, self._feed.first, source, config)
@@ -68,12 +68,12 @@ class Trainer:
 
         self.model, self.tokenizer = source.load(device), source.tokenizer
         keep_freed_memory()
-        self._policy, notes = make_policy(self.model, config, bf16, source.context_length)
+        self._progress = Progress(config.steps, shown=config.progress)
+        self._policy = make_policy(self.model, config, source.context_length, self._progress.say)
         self._budget = TokenBudget(self._policy, config.token_budget)
         self._learner = Learner(self._policy, self.objective, config, self._budget)
         self._recipe = setup.resolved_recipe(source, data, self._scorer, self.objective, config)
-        self._progress = Progress(config.steps, shown=config.progress)
-        self._progress.say(setup.describe(source, self._policy, self._feed, config, self._budget.tokens) + notes)
+        self._progress.say(setup.describe(source, self._policy, self._feed, config, self._budget.tokens))
 
         self.history: list[Metrics] = []
         self._pending: deque[tuple[Batch, list[int], Metrics, Scores]] = deque()  # the batch's remaining updates
