@@ -52,7 +52,7 @@ def main(
     for name, settings in tuned.items():
         sides = results[name] = {}
         for label, side, options in (
-            ("groupwise", "groupwise", {}),
+            ("groupwise", "groupwise", {"with_limit": True}),
             ("TRL, tuned", "trl", settings | {"keep_heap": True}),
             ("TRL, defaults", "trl", {}),
         ):

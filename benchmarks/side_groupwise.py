@@ -35,7 +35,7 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
     started = perf_counter()
     from benchmarks.limit import Passes
 
-    passes = Passes()
+    passes, with_limit = Passes(), settings.pop("with_limit", False)
     trainer = make_trainer(workload, data, steps, lambda _: passes.end_step(), **settings)
     result = Measurement(start_up_seconds=perf_counter() - started)
     with passes.watching():
@@ -46,7 +46,7 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
         result.sampling_seconds.append(step["time/sampling"])
         result.sampled_tokens.append(step["completions/mean_length"] * workload.prompts * GROUP_SIZE)
         result.skipped_shares.append(step["frac_rows_skipped"])
-    if not settings:
+    if with_limit:
         result.weights_limit_seconds, attention = passes.limit_seconds(trainer.model)
         result.limit_seconds = [sum(parts) for parts in zip(result.weights_limit_seconds, attention, strict=True)]
     return result

@@ -147,9 +147,11 @@ def test_running_out_of_memory_while_sampling_lowers_the_budget_and_gives_the_sa
 def test_a_repeated_step_still_has_a_ratio_of_exactly_one():
     def fail_once(_gradient):
         hook.remove()
+        rounding.remove()
         raise torch.OutOfMemoryError
 
     trainer = tiny_trainer(objective="gspo", token_budget=100, steps=1)
+    rounding = trainer.model.model.norm.register_forward_hook(lambda _m, _i, output: output * 1.001)
     hook = trainer.model.lm_head.weight.register_hook(fail_once)
     (step,) = trainer.train()
     assert (trainer._budget.tokens, step["ppo_kl"]) == (50, 0)
