@@ -58,6 +58,7 @@ def test_every_option_is_documented():
 def test_the_documented_metrics_are_the_logged_ones():
     options = {"beta": 0.1, "entropy_coef": 0.1, "sampler_correction_mode": "token_mask"}
     objectives = [Objective.preset(name, **options) for name in ("grpo", "cispo", "vespo")]
-    logged = {name for objective in objectives for name in tiny_trainer(objective=objective, steps=1).train()[0]}
+    trainers = [tiny_trainer(objective=objective, steps=1, resample_rounds=1) for objective in objectives]
+    logged = {name for trainer in trainers for name in trainer.train()[0]}
     first_cells = "".join(re.findall(r"^\|([^|]*)\|", page("docs/metrics.md"), re.MULTILINE))
     assert set(re.findall(r"`(.*?)`", first_cells.replace("<name>", "vowels"))) == logged

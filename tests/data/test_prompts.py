@@ -63,3 +63,36 @@ def test_a_prompt_that_is_neither_text_nor_chat_is_refused(content):
 def test_a_chat_that_cannot_be_rendered_as_asked_is_refused(content, template, options, message):
     with pytest.raises(GroupwiseError, match=message):
         rendered(content, tiny_tokenizer(chat_template=template), **options)
+
+
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        ("{question} ({Level})", "is {level} a word? (3)"),
+        (r'{"a": {"b": 1}} \boxed{} \frac{1}{2} {level}', r'{"a": {"b": 1}} \boxed{} \frac{1}{2} 3'),
+        (r"\boxed{{level}} {level}", r"\boxed{level} 3"),
+    ],
+)
+def test_a_template_fills_in_columns_once_and_leaves_other_braces(template, expected):
+    row = {"question": "is {level} a word?", "level": 3}
+    prompt = PromptEncoder(tiny_tokenizer(), prompt_template=template)("row 1", row)
+    assert (prompt.content, prompt.columns) == (expected, row)
+
+
+def test_a_template_can_wrap_the_prompt_column():
+    prompt = PromptEncoder(tiny_tokenizer(), prompt_template="so: {prompt}")("row 1", {"Prompt": "hi", "answer": 1})
+    assert (prompt.content, prompt.columns) == ("so: hi", {"answer": 1})
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [({"q": "a"}, "row 1 has no such column. It has: q. .* write {{text}}"), ({"text": None}, "text or a number")],
+)
+def test_a_row_that_does_not_fit_the_template_is_named(row, message):
+    with pytest.raises(GroupwiseError, match=message):
+        PromptEncoder(tiny_tokenizer(), prompt_template="{text}")("row 1", row)
+
+
+def test_an_enormous_prompt_is_refused():
+    with pytest.raises(GroupwiseError, match="5,000,001 characters, and the limit is 5,000,000"):
+        rendered("x" * 5_000_001)

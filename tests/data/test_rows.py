@@ -1,7 +1,9 @@
 import json
 
 import datasets
+import pyarrow
 import pytest
+from pyarrow import parquet
 
 from groupwise import GroupwiseError
 from groupwise.data.rows import is_stream, read_rows
@@ -37,13 +39,20 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, text):
         ("a.jsonl", b'{"prompt": "a"}\n\n{"prompt": b}', "line 3 is not valid JSON"),
         ("a.jsonl", b'{"prompt": "a"}\n\n"b"', "line 3 is a str"),
         ("a.jsonl", LINES[0].encode("utf-16"), "Save it as UTF-8"),
-        ("a.xlsx", b"", "must be .jsonl or .json"),
+        ("a.parquet", b"PAR1 and no more", "not a whole Parquet file"),
+        ("a.xlsx", b"", "must be .jsonl, .json, .csv, .tsv or .parquet"),
     ],
 )
 def test_a_bad_file_is_named_with_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(GroupwiseError, match=f"{name}.*{message}"):
         values(tmp_path / name)
+
+
+def test_parquet_keeps_chats_and_types(tmp_path):
+    rows = [{"prompt": [{"role": "user", "content": "hi"}], "answer": "007", "level": 3, "tags": ["a"]}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "rows.PARQUET")
+    assert values(tmp_path / "rows.PARQUET") == rows
 
 
 def test_datasets():

@@ -16,7 +16,7 @@ from groupwise.objective.objective import Objective, option_names
 from groupwise.training.config import TrainConfig
 
 _KEYS = ("model", "tokenizer", "data", "rewards", "objective", "config")
-_TEXT_FLAGS = ("model", "tokenizer", "data", "output_dir", "prompt_column", "system_prompt")
+_TEXT_FLAGS = ("model", "tokenizer", "data", "output_dir", "prompt_column", "prompt_template", "system_prompt")
 
 
 def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:

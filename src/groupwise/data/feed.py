@@ -52,14 +52,14 @@ class Feed:
             if self.too_long:
                 warn(f"Skipped {self.too_long} prompts as too long, and kept {len(self.prompts)}. {self._advice}")
 
-    def next_batch(self, size: int) -> list[Prompt]:
+    def next_batch(self, size: int, after: int = 0) -> list[Prompt]:
         """The same prompts until `consume`, so that an interruption loses none. Fewer only if a stream ran out."""
-        self._waiting.extend(islice(self._endless, size - len(self._waiting)))
-        return list(self._waiting)
+        self._waiting.extend(islice(self._endless, max(after + size - len(self._waiting), 0)))
+        return self._waiting[after : after + size]
 
-    def consume(self) -> None:
-        self._taken += len(self._waiting)
-        self._waiting.clear()
+    def consume(self, prompts: int) -> None:
+        self._taken += prompts
+        del self._waiting[:prompts]
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -74,7 +74,7 @@ class Feed:
         )
 
     def _read(self) -> Iterator[Prompt]:
-        for source, row in read_rows(self._data):
+        for source, row in read_rows(self._data, self.encode.columns):
             prompt = self.encode(source, row)
             self._check(prompt)
             if self._limit is None or len(prompt.token_ids) <= self._limit:

@@ -8,8 +8,11 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
+from groupwise.data.template import columns_in, filled
 from groupwise.errors import GroupwiseError
 from groupwise.types import Message, Prompt, find_column
+
+_MAX_CHARACTERS = 5_000_000  # about a million tokens
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,19 @@ class PromptEncoder:
     system_prompt: str | None = None
     use_chat_template: bool = False
     chat_template_kwargs: Mapping[str, Any] | None = None
+    prompt_template: str | None = None
+
+    @property
+    def columns(self) -> list[str]:
+        """Those that a prompt is made from."""
+        return [self.prompt_column] if self.prompt_template is None else columns_in(self.prompt_template)
 
     def __call__(self, source: str, row: Mapping[str, Any]) -> Prompt:
+        if self.prompt_template is not None:
+            row = {
+                **row,
+                find_column(row, self.prompt_column) or self.prompt_column: filled(self.prompt_template, source, row),
+            }
         column = find_column(row, self.prompt_column)
         if column is None:
             raise GroupwiseError(
@@ -75,6 +89,11 @@ class PromptEncoder:
         return self._encode(source, text)
 
     def _encode(self, source: str, text: str) -> list[int]:
+        if len(text) > _MAX_CHARACTERS:
+            raise GroupwiseError(
+                f"{source}: the prompt has {len(text):,} characters, and the limit is {_MAX_CHARACTERS:,}. "
+                "Remove the row, or check that the file has one prompt a row."
+            )
         try:
             return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
         except TypeError as error:

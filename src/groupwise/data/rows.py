@@ -2,10 +2,11 @@
 
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+from groupwise.data.tables import read_table
 from groupwise.errors import GroupwiseError
 
 LabelledRow = tuple[str, Mapping[str, Any]]
@@ -15,10 +16,11 @@ def is_stream(data: Any) -> bool:
     return not isinstance(data, Sized | os.PathLike)
 
 
-def read_rows(data: Any) -> Iterator[LabelledRow]:
+def read_rows(data: Any, prompt_columns: Sequence[str] = ("prompt",)) -> Iterator[LabelledRow]:
+    """A table's header is found by `prompt_columns`."""
     rows: Iterable[tuple[str, Any]]
     if isinstance(data, str | os.PathLike):
-        rows = _read_file(Path(data).expanduser())
+        rows = _read_file(Path(data).expanduser(), prompt_columns)
     elif isinstance(data, Mapping):
         raise GroupwiseError(
             f"data must be rows, not a mapping with the keys {', '.join(map(str, data))}. "
@@ -38,17 +40,36 @@ def _numbered(name: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
     return ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))
 
 
-def _read_file(path: Path) -> Iterator[tuple[str, Any]]:
+def _read_file(path: Path, prompt_columns: Sequence[str]) -> Iterable[tuple[str, Any]]:
     if not path.is_file():
         raise GroupwiseError(f"There is no data file {str(path)!r}.")
-    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json"):
+    suffix = path.suffix.lower()
+    if suffix == ".parquet":
+        return _numbered(str(path), _read_parquet(path))
+    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
         raise GroupwiseError(
-            f"Cannot read {path}: data files must be .jsonl or .json. From Python, pass any other data as rows."
+            f"Cannot read {path}: data files must be .jsonl, .json, .csv, .tsv or .parquet. "
+            "From Python, pass any other data as rows."
         )
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise GroupwiseError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    return read_table(str(path), text, prompt_columns) if suffix in (".csv", ".tsv") else _read_json(path, text)
+
+
+def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:
+    from pyarrow import ArrowException, parquet
+
+    try:
+        with parquet.ParquetFile(path) as file:
+            for batch in file.iter_batches():
+                yield from batch.to_pylist()
+    except (ArrowException, OSError) as error:
+        raise GroupwiseError(f"{path} is not a whole Parquet file. Fetch or save it again. ({error})") from error
+
+
+def _read_json(path: Path, text: str) -> Iterator[tuple[str, Any]]:
     # Either ending is used for either layout, so the content decides.
     decoder, position, line, counted = json.JSONDecoder(), 0, 1, 0
     while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]

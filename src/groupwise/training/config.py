@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from groupwise.checks import flag, mapping, number, one_of, option, optional, text, whole
+from groupwise.data.template import columns_in
 from groupwise.errors import GroupwiseError
 from groupwise.objective.objective import option_names
 from groupwise.sampling.settings import SamplingSettings
@@ -38,6 +39,7 @@ class TrainConfig(SamplingSettings):
     group_size: int = option(8, whole(at_least=1))
     steps_per_generation: int = option(1, whole(at_least=1))  # updates that share out one rollout batch
     num_iterations: int = option(1, whole(at_least=1))  # passes over it
+    resample_rounds: int = option(0, whole(at_least=0))  # in which tied groups are replaced
     seed: int = option(0, whole(at_least=0))
 
     learning_rate: float = option(1e-6, number(at_least=0))
@@ -50,6 +52,7 @@ class TrainConfig(SamplingSettings):
     max_grad_norm: float | None = option(1.0, optional(number(at_least=0)))  # None or 0: no clipping
 
     prompt_column: str = option("prompt", text)
+    prompt_template: str | None = option(None, optional(text))
     system_prompt: str | None = option(None, optional(text))
     use_chat_template: bool = option(False, flag)  # makes a plain-text prompt a user's message
     chat_template_kwargs: dict[str, Any] | None = option(None, optional(mapping))
@@ -81,6 +84,13 @@ class TrainConfig(SamplingSettings):
                 "temperature must be above 0 for training, or a group's completions are all the same. "
                 "For greedy answers, use evaluate(..., temperature=0)."
             )
+        if self.prompt_template is not None:
+            if self.prompt_column != "prompt":
+                raise GroupwiseError("prompt_template and prompt_column both say what the prompt is. Keep one.")
+            if not columns_in(self.prompt_template):
+                raise GroupwiseError("prompt_template names no column. Write one in braces, as in 'Solve: {question}'.")
+        if self.resample_rounds and self.group_size == 1:
+            raise GroupwiseError("With group_size=1 every group is tied. Raise it, or remove resample_rounds.")
         if self.steps_per_generation > (rows := self.prompts_per_batch * self.group_size):
             raise GroupwiseError(
                 f"steps_per_generation={self.steps_per_generation} cannot share out {rows} completions. "

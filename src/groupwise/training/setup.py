@@ -70,6 +70,7 @@ def make_feed(
         config.system_prompt,
         config.use_chat_template,
         config.chat_template_kwargs,
+        config.prompt_template,
     )
     return Feed(data, encode, check, max_prompt_length=limit, shuffle=shuffle, seed=config.seed)
 

@@ -24,6 +24,7 @@ from groupwise.training.config import TrainConfig
 from groupwise.training.evaluation import summarise
 from groupwise.training.learner import Learner
 from groupwise.training.machinery import make_policy, make_sampler
+from groupwise.training.resampling import Scored, with_ties_replaced
 from groupwise.types import Group, Prompt, Scores
 
 Metrics = dict[str, float]
@@ -34,7 +35,7 @@ class Trainer:
 
     Args:
         model: a hub id, a folder, or a loaded transformers model together with `tokenizer`.
-        data: a JSON Lines or JSON file, a list of dicts, a `datasets.Dataset` or any iterable of rows.
+        data: a JSON(L), CSV, TSV or Parquet file, a list of dicts, a `datasets.Dataset` or any iterable of rows.
         rewards: functions that score completions. Each receives, by keyword, what it names.
         objective: an `Objective`, or the name of a preset.
         callbacks: functions that receive each step's metrics.
@@ -124,13 +125,25 @@ class Trainer:
 
     def _collect(self) -> Metrics:
         """Sample, score and weigh the next rollout batch, and queue its updates. Returns the time taken."""
-        config, step, started = self.config, len(self.history), perf_counter()
-        if not (prompts := self._feed.next_batch(config.prompts_per_batch)):
+        config, step, weights = self.config, len(self.history), self.objective.reward_weights
+        times, drawn = {"time/sampling": 0.0, "time/rewards": 0.0}, 0
+
+        def draw(count: int) -> Scored | None:
+            nonlocal drawn
+            started, seed = perf_counter(), f"{config.seed}/{step}" + (f"+{drawn}" if drawn else "")
+            if not (prompts := self._feed.next_batch(count, after=drawn)):
+                return None
+            groups = self._sample(prompts, config.group_size, config, seed)
+            sampled, drawn = perf_counter(), drawn + len(prompts)
+            scores = self._score(groups)
+            times["time/sampling"] += sampled - started
+            times["time/rewards"] += perf_counter() - sampled
+            return Scored(groups, scores)
+
+        if (first := draw(config.prompts_per_batch)) is None:
             return {}
-        groups = self._sample(prompts, config.group_size, config, seed=f"{config.seed}/{step}")
-        sampled = perf_counter()
-        scores = self._score(groups)
-        scored = perf_counter()
+        kept, sampled = with_ties_replaced(first, draw, config.resample_rounds, weights)
+        groups, scores = kept.groups, kept.scores
 
         batch = Batch.of(groups, self.objective)
         if not batch.mask.any():
@@ -145,11 +158,14 @@ class Trainer:
             if step == 0:
                 self._folder.start(self._recipe)
             self._folder.add_rollouts(groups, scores, weighed.advantages.tolist())
-        self._tokens += sum(len(row.prompt) + len(row.completion) for row in batch.rows)
-        self._feed.consume()
-        metrics = weighed.metrics | length_metrics(groups) | self._feed.metrics
+        self._tokens += sum(len(g.prompt.token_ids) + len(r.token_ids) for g in sampled.groups for r in g.rollouts)
+        self._feed.consume(drawn)
+        # Of all that was sampled: the kept groups alone would hide how the policy is doing.
+        metrics = sampled.weighed(weights).metrics | length_metrics(sampled.groups) | self._feed.metrics
+        if config.resample_rounds:
+            metrics |= {"groups/replaced": drawn - len(groups), "groups/left_tied": sum(kept.tied(weights))}
         self._pending.extend((batch, rows, metrics | {"num_tokens": self._tokens}, scores) for rows in updates)
-        return {"time/sampling": sampled - started, "time/rewards": scored - sampled}
+        return times
 
     def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:
         config, settings = self.config, self.config.sampling(**sampling)

@@ -1,0 +1,72 @@
+"""DAPO's dynamic sampling (Yu et al. 2025): a group whose rewards are all equal makes way for a new prompt's."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from groupwise.errors import warn
+from groupwise.objective.advantages import Advantages, compute_advantages
+from groupwise.types import Group, Scores
+
+
+@dataclass(frozen=True, slots=True)
+class Scored:
+    groups: list[Group]
+    scores: Scores
+
+    def weighed(self, reward_weights: Sequence[float] | None) -> Advantages:
+        group_ids = [number for number, group in enumerate(self.groups) for _ in group.rollouts]
+        names = list(self.scores.by_reward)
+        return compute_advantages(self.scores.rows(), group_ids, names=names, reward_weights=reward_weights)
+
+    def tied(self, reward_weights: Sequence[float] | None) -> list[bool]:
+        totals = self.weighed(reward_weights).rewards.view(len(self.groups), -1)
+        return [len(group[~group.isnan()].unique()) < 2 for group in totals]
+
+    def select(self, numbers: Sequence[int]) -> "Scored":
+        size = len(self.groups[0].rollouts)
+        rows = [number * size + member for number in numbers for member in range(size)]
+        by_reward, extras = (
+            {name: [values[row] for row in rows] for name, values in columns.items()}
+            for columns in (self.scores.by_reward, self.scores.extras)
+        )
+        return Scored([self.groups[number] for number in numbers], Scores(by_reward, extras, self.scores.metrics))
+
+    @classmethod
+    def joined(cls, parts: Sequence["Scored"]) -> "Scored":
+        """A reward need not log the same things in every call."""
+        every = [part.scores for part in parts]
+        by_reward = {name: [value for each in every for value in each.by_reward[name]] for name in every[0].by_reward}
+        extras = {
+            name: [value for each in every for value in each.extras.get(name, [None] * len(each.rows()))]
+            for name in dict.fromkeys(name for each in every for name in each.extras)
+        }
+        metrics = {
+            name: fmean(each.metrics[name] for each in every if name in each.metrics)
+            for name in dict.fromkeys(name for each in every for name in each.metrics)
+        }
+        return cls([group for part in parts for group in part.groups], Scores(by_reward, extras, metrics))
+
+
+def with_ties_replaced(
+    first: Scored, draw: Callable[[int], Scored | None], rounds: int, reward_weights: Sequence[float] | None
+) -> tuple[Scored, Scored]:
+    """The batch to train on, and all that was sampled. `draw` gives that many new groups, while the data lasts."""
+    if not rounds:
+        return first, first
+    parts, tied, kept = [first], first.tied(reward_weights), list(range(len(first.groups)))
+    for _ in range(rounds):
+        places = [place for place, number in enumerate(kept) if tied[number]]
+        if not places or (more := draw(len(places))) is None:
+            break
+        for place, number in zip(places, range(len(tied), len(tied) + len(more.groups)), strict=False):
+            kept[place] = number
+        parts.append(more)
+        tied += more.tied(reward_weights)
+    if all(tied):
+        warn(
+            f"Every group of a batch had equal rewards, and so did all that replaced them (resample_rounds={rounds}), "
+            "so it teaches nothing. Check that the reward tells completions apart, or raise group_size."
+        )
+    sampled = Scored.joined(parts)
+    return sampled.select(kept), sampled
