@@ -68,12 +68,14 @@ class Passes:
         times = len(tree) / _BLOCK * (3 if torch.is_grad_enabled() else 1)
         self._attention.append(_Attention(1, _BLOCK, int(tree.positions.float().mean()) + 1, times))
 
-    def _note_decoding(self, decoding: TreeDecoding, parents: list[int], _tokens: list[int]) -> None:
-        self._products.append(("layers", len(parents), False))
-        members = Counter(decoding._branch_prompts[parent] for parent in parents)
+    def _note_decoding(self, decoding: TreeDecoding, parents: list[int], runs: list[tuple[int, ...]]) -> None:
+        branches = [decoding._branches[parent] for parent, run in zip(parents, runs, strict=True) for _ in run]
+        self._products.append(("layers", len(branches), False))
+        members = Counter(branch.prompt for branch in branches)
         prompt_tokens = sum(decoding._lengths[prompt] for prompt in members) // len(members)
-        self._attention.append(_Attention(len(members), len(parents) // len(members), prompt_tokens, 1))
-        self._attention.append(_Attention(len(parents), 1, max(decoding._steps // 8 * 8, 2), 1))
+        self._attention.append(_Attention(len(members), len(branches) // len(members), prompt_tokens, 1))
+        own_tokens = sum(branch.length for branch in branches) // len(branches)
+        self._attention.append(_Attention(len(branches), 1, max(own_tokens // 8 * 8, 2), 1))
 
     @torch.no_grad()
     def limit_seconds(self, model: Any) -> tuple[list[float], list[float]]:

@@ -80,7 +80,20 @@ def vowels(completion):
     return sum(map(completion.count, "aeiou")) + len(completion) / 100
 
 
-def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callbacks=(), **config):
+class Echo:
+    """An environment whose replies and number of turns depend on what is said."""
+
+    turns = 0
+
+    def reset(self, seed):
+        return f"say {seed % 10}"
+
+    def step(self, action):
+        self.turns += 1
+        return f"heard {'x' * 3 * len(action)}"[:20], vowels(action), self.turns == 3 or "c" in action
+
+
+def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callbacks=(), environment=None, **config):
     defaults = {
         "steps": 2,
         "prompts_per_batch": 2,
@@ -95,6 +108,7 @@ def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callba
         tiny_model() if model is None else model,
         rows() if data is None else data,
         rewards,
+        environment=environment,
         objective=objective,
         tokenizer=tiny_tokenizer(),
         config=TrainConfig(**defaults | config),

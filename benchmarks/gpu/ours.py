@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 from unittest.mock import patch
 
 import torch
@@ -23,10 +24,12 @@ def run(case: Case, device: torch.device, steps: int) -> list[Step]:
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer, complete = PreTrainedTokenizerFast(tokenizer_object=words), TreeEngine.__call__
 
-    def with_forced_lengths(engine: TreeEngine, groups: Sequence[list[Draft]], settings: SamplingSettings) -> None:
+    def with_forced_lengths(
+        engine: TreeEngine, groups: Sequence[list[Draft]], settings: SamplingSettings, *more: Any
+    ) -> None:
         for draft, length in zip((draft for group in groups for draft in group), case.lengths(), strict=True):
             draft.stop = StopRule(replace(settings, max_new_tokens=length), set(), tokenizer)
-        complete(engine, groups, settings)
+        complete(engine, groups, settings, *more)
 
     sizes = {"prompts_per_batch": case.prompts, "group_size": case.group_size, "max_new_tokens": case.longest}
     trainer = gw.Trainer(

@@ -7,31 +7,46 @@ from groupwise.errors import GroupwiseError, GroupwiseWarning
 from groupwise.version import __version__
 
 if TYPE_CHECKING:
+    from groupwise.data.masks import masked_tokens
+    from groupwise.data.source import Source
     from groupwise.objective.advantages import compute_advantages
     from groupwise.objective.estimators import register_advantage
     from groupwise.objective.objective import Objective
     from groupwise.objective.surrogates import register_surrogate
+    from groupwise.rewards.gym import ReasoningGym
+    from groupwise.sampling.open_env import OpenEnv
+    from groupwise.sampling.tools import EndEpisode
     from groupwise.training.config import TrainConfig
     from groupwise.training.trainer import Trainer
 
 __all__ = [
+    "EndEpisode",
     "GroupwiseError",
     "GroupwiseWarning",
     "Objective",
+    "OpenEnv",
+    "ReasoningGym",
+    "Source",
     "TrainConfig",
     "Trainer",
     "__version__",
     "compute_advantages",
+    "masked_tokens",
     "register_advantage",
     "register_surrogate",
 ]
 
 # Imported on first use: the objective alone loads no transformers, and `groupwise --help` no torch.
 _HOMES = {
+    "EndEpisode": "sampling.tools",
     "Objective": "objective.objective",
+    "OpenEnv": "sampling.open_env",
+    "ReasoningGym": "rewards.gym",
+    "Source": "data.source",
     "TrainConfig": "training.config",
     "Trainer": "training.trainer",
     "compute_advantages": "objective.advantages",
+    "masked_tokens": "data.masks",
     "register_advantage": "objective.estimators",
     "register_surrogate": "objective.surrogates",
 }

@@ -3,8 +3,10 @@
 import difflib
 import warnings
 from collections.abc import Iterable
+from importlib import import_module
 from pathlib import Path
 from traceback import extract_stack
+from typing import Any
 
 
 class GroupwiseError(ValueError):
@@ -29,3 +31,12 @@ def warn(message: str) -> None:
     inside = (Path(frame.filename).is_relative_to(package) for frame in reversed(extract_stack()))
     depth = next((depth for depth, ours in enumerate(inside, start=1) if not ours), 1)
     warnings.warn(message, GroupwiseWarning, stacklevel=depth)
+
+
+def optional_package(module: str, extra: str) -> Any:
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise GroupwiseError(
+            f"This needs the package {error.name}. In the groupwise clone, run: pip install '.[{extra}]'"
+        ) from error

@@ -2,17 +2,21 @@
 
     data: rows -> Prompt      sampling: Prompt -> Group of Rollouts      rewards: Groups -> Scores
 
+A rollout, or a stored conversation, then becomes an Example: one row of the loss.
+
 They hold facts, written once. Masks, advantages and metrics are derived from them and never edit them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from groupwise.errors import GroupwiseError
 
 Message = Mapping[str, Any]
-FinishReason = Literal["stop", "length"]
+Span = tuple[int, int]  # start and stop
+FinishReason = Literal["stop", "length", "turns", "timeout", "error"]  # the last three only for episodes
+ENVIRONMENT = "environment"  # the name of an environment's rewards among the others
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,19 +25,47 @@ class Prompt:
     content: str | list[Message]  # as the row has it
     token_ids: tuple[int, ...]  # what sampler and trainer both see
     columns: Mapping[str, Any]  # the row's other fields, untouched
+    messages: tuple[Message, ...] = ()  # those that `token_ids` render, the system prompt included; none for plain text
+
+
+@dataclass(frozen=True, slots=True)
+class Turn:
+    """The policy's part of an episode, between two replies."""
+
+    span: Span  # of the rollout's tokens
+    reward: float | None = None  # the environment's
+    tool_calls: int = 0
+    tool_failures: int = 0
 
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    token_ids: tuple[int, ...]  # as sampled, the stop token included; never encoded again from `text`
-    logps: tuple[float, ...]  # of each token: after temperature, before the filters
-    text: str  # for rewards and people: no stop token, nothing after a stop string
+    token_ids: tuple[int, ...]  # all after the prompt, stop tokens included; never encoded again from `text`
+    logps: tuple[float, ...]  # of each token: after temperature, before the filters; NaN if the policy did not write it
+    text: str  # of the last turn, for rewards and people: no stop token, nothing after a stop string
     finish_reason: FinishReason
     policy_version: int  # optimizer steps taken before it was sampled
+    turns: tuple[Turn, ...] = ()  # only for an episode
+    messages: tuple[Message, ...] = ()  # an episode's turns and the replies to them
+
+    @property
+    def written(self) -> list[Span]:
+        """The tokens that the policy wrote, turn by turn."""
+        return [turn.span for turn in self.turns] or [(0, len(self.token_ids))]
 
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+    @property
+    def failed(self) -> bool:
+        """Through no fault of the policy's, as far as anyone can tell."""
+        return self.finish_reason in ("timeout", "error")
+
+    @property
+    def environment_reward(self) -> float | None:
+        rewards = [turn.reward for turn in self.turns if turn.reward is not None]
+        return sum(rewards) if rewards else None
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +81,7 @@ class Scores:
     by_reward: dict[str, list[float | None]]  # None: does not apply
     extras: dict[str, list[Any]] = field(default_factory=dict)  # from log_extra
     metrics: dict[str, float] = field(default_factory=dict)  # from log_metric
+    failed: int = 0  # rollouts left unscored because a reward raised or hung
 
     def rows(self) -> list[tuple[float | None, ...]]:
         return list(zip(*self.by_reward.values(), strict=True))
@@ -62,9 +95,25 @@ class Scores:
         return built_in | self.metrics
 
 
+@dataclass(frozen=True, slots=True)
+class Example:
+    token_ids: tuple[int, ...]  # prompt and completion
+    prompt_length: int
+    trained: tuple[int, ...]  # places in `token_ids`, by the masking strategy
+    logps: tuple[float, ...]  # the sampler's, of each trained token; NaN if it has none
+    turn_ids: tuple[int, ...]  # of each trained token. What precedes a turn counts as its own
+    turn_rewards: tuple[float | None, ...] = ()
+    truncated: bool = False
+
+
 def find_column(row: Mapping[str, Any], name: str) -> str | None:
     """The row's own spelling of `name`: the exact one, or the only one that differs just in case or outer spaces."""
     if name in row:
         return name
     matches = [column for column in row if str(column).strip().lower() == name.lower()]
     return matches[0] if len(matches) == 1 else None
+
+
+def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
+    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))

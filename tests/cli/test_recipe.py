@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from groupwise import GroupwiseError, Objective, TrainConfig
+from groupwise import GroupwiseError, Objective, Source, TrainConfig
 from groupwise.cli.recipe import read_recipe
 from groupwise.rewards import final_number
 
@@ -98,9 +98,9 @@ def test_a_run_never_overwrites_a_model():
         ("  steps", "\tsteps", "line 8 .* Indent with spaces"),
         ("steps: 3", "steps: three", "steps must be a whole number"),
         ("data: rows.jsonl\n", "", "needs 'data'"),
-        ("final_number", "final", "Unknown reward 'final'.*final_number, FILE.py:FUNCTION"),
+        ("final_number", "final", "Unknown reward 'final'.*final_number, .*FILE.py:FUNCTION"),
         ("final_number", "none.py:f", "no file 'none.py'"),
-        ("final_number", "good.py:g", "Unknown function in good.py: 'g'.*Accepted: f"),
+        ("final_number", "good.py:g", "Unknown name in good.py: 'g'.*Accepted: f"),
         ("final_number", "bad.py:f", "bad.py raised SyntaxError"),
         ("  preset: gspo\n  beta: 1e-2\n", "", "'objective' is empty"),
         (RECIPE, "- a list", "must map names to values"),
@@ -121,3 +121,59 @@ def test_a_mistake_gets_a_message_with_the_fix(old, new, message):
 def test_a_mistaken_flag(flags, message):
     with pytest.raises(GroupwiseError, match=message):
         read(RECIPE, *flags.split())
+
+
+OWN_CODE = """
+import types
+def rows(): return [{"prompt": "a"}]
+def near(completion, margin): return margin
+def look(word: str): return word
+class Game:
+    def __init__(self, size=1): self.size = size
+splits = types.SimpleNamespace(test=[{"prompt": "b"}])
+"""
+AGENT = """\
+model: m
+data:
+  - {Data: "own.py:rows", weight: 3}
+  - {data: owner/name, split: train, rename: {Question: prompt}}
+rewards:
+  - Think-Format: {think_prefilled: true}
+  - regex: ^a
+  - length_penalty: {max-tokens: 4, buffer: 2}
+  - own.py:near: {margin: 2}
+tools: own.py:look
+environment:
+  own.py:Game: {size: 5}
+evaluate: {data: "own.py:splits.test", samples: 4}
+"""
+
+
+def test_a_recipe_names_sources_settings_and_own_code():
+    Path("own.py").write_text(OWN_CODE)
+    arguments = read(AGENT)
+    think, pattern, penalty, near = arguments["rewards"]
+    assert (think("a</think>b"), pattern("ab"), penalty("", [0] * 3), near("")) == (1, 1, -0.5, 2)
+    assert arguments["data"] == [
+        Source([{"prompt": "a"}], weight=3),
+        Source("owner/name", split="train", rename={"Question": "prompt"}),
+    ]
+    assert (arguments["tools"][0]("x"), arguments["environment"]().size) == ("x", 5)
+    assert arguments["evaluate"] == {"data": [{"prompt": "b"}], "samples": 4}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("regex: ^a", "regex", "regex: missing a required argument: 'pattern'"),
+        ("buffer: 2", "cache: 2", "Its keys are: max_tokens, buffer"),
+        ("{margin: 2}", "{width: 2}", "own.py:near: .*'width'"),
+        ("weight: 3", "share: 3", "Its keys are: data, weight"),
+        ("samples: 4", "sample: 4", "Did you mean 'samples'"),
+        ("tools: own.py:look", "tools: look", "Unknown tool 'look'.*FILE.py:FUNCTION"),
+    ],
+)
+def test_a_mistake_in_them_names_the_fix(old, new, message):
+    Path("own.py").write_text(OWN_CODE)
+    with pytest.raises(GroupwiseError, match=message):
+        read(AGENT.replace(old, new))

@@ -37,6 +37,8 @@ def test_a_per_completion_function_gets_only_what_it_names():
 def test_a_per_completion_function_with_kwargs_gets_everything():
     seen = []
     score(lambda completion, **rest: seen.append((completion, rest)))
+    assert seen[0][1].pop("completion_messages") == [{"role": "assistant", "content": "yes"}]
+    assert seen[3][1].pop("completion_messages") == [{"role": "assistant", "content": "no"}]
     assert seen[0] == ("yes", {"prompt": "q1", "completion_ids": [5, 2], "finish_reason": "stop", "answer": "007"})
     assert seen[3] == (
         "no",

@@ -34,10 +34,15 @@ def train(context: typer.Context, recipe: Annotated[Path, typer.Argument(help="A
 
     arguments = read_recipe(recipe, context.args)
 
-    from groupwise.cli.runs import train_and_save
+    from groupwise.cli.runs import train_and_save, train_between_evaluations
     from groupwise.training.trainer import Trainer
 
-    train_and_save(Trainer(**arguments))
+    evaluation = arguments.pop("evaluate", None)
+    trainer = Trainer(**arguments)
+    if evaluation is None:
+        train_and_save(trainer)
+    else:
+        train_between_evaluations(trainer, evaluation)
 
 
 @app.command()

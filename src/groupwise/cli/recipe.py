@@ -1,22 +1,48 @@
-"""A recipe and its flags, as the arguments of `Trainer`."""
+"""A recipe and its flags, as the arguments of `Trainer`, and under "evaluate" those of its `evaluate`."""
 
-import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
-from importlib.util import module_from_spec, spec_from_file_location
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from groupwise import rewards as built_in
-from groupwise.checks import each, mapping, text
+from groupwise.checks import text
+from groupwise.cli import references
+from groupwise.cli.references import located, section
 from groupwise.cli.runs import run_folder
 from groupwise.cli.yaml_text import key_name, parse_yaml
 from groupwise.errors import GroupwiseError, unknown_name
 from groupwise.objective.objective import Objective, option_names
+from groupwise.sampling.settings import SamplingSettings
 from groupwise.training.config import TrainConfig
 
-_KEYS = ("model", "tokenizer", "data", "rewards", "objective", "config")
-_TEXT_FLAGS = ("model", "tokenizer", "data", "output_dir", "prompt_column", "prompt_template", "system_prompt")
+_TEXT_FLAGS = (
+    *("model", "tokenizer", "data", "conversations"),
+    *("output_dir", "prompt_column", "prompt_template", "system_prompt"),
+)
+_EVALUATE_KEYS = ("data", "samples", "threshold", "success_reward", *SamplingSettings.names())
+
+
+def _model(key: str, value: Any, folder: Path) -> str:
+    return located(text(key, value), folder)
+
+
+def _evaluation(key: str, value: Any, folder: Path) -> dict[str, Any]:
+    keys = section(key, value) if isinstance(value, Mapping) else {"data": value}
+    if unknown := [name for name in keys if name not in _EVALUATE_KEYS]:
+        raise unknown_name("key of evaluate", unknown[0], _EVALUATE_KEYS)
+    return keys | {"data": references.data("evaluate's data", keys.get("data"), folder)}
+
+
+_READERS = {
+    "model": _model,
+    "tokenizer": _model,
+    "data": references.data,
+    "conversations": references.data,
+    "rewards": references.functions,
+    "tools": references.functions,
+    "environment": references.function,
+    "evaluate": _evaluation,
+}
+_KEYS = (*_READERS, "objective", "config")
 
 
 def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
@@ -25,49 +51,42 @@ def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
         raise GroupwiseError(
             f"There is no recipe {str(path)!r}. The command is: groupwise train RECIPE.yaml --key value"
         )
-    recipe = _section(str(path), parse_yaml(path.read_bytes(), str(path)))
+    recipe = section(str(path), parse_yaml(path.read_bytes(), str(path)))
     for key in recipe:
         if key not in _KEYS:
             _refuse_misplaced(key)
             raise unknown_name("recipe key", key, _KEYS)
-    for key in ("model", "tokenizer", "data"):
-        if recipe.get(key) is not None:
-            recipe[key] = _located(text(key, recipe[key]), path.parent)
     objective = recipe.get("objective", {})
     if objective is None:
         raise GroupwiseError(f"'objective' is empty in {path}. Name a preset, or remove the key to get dapo.")
-    objective = {"preset": objective} if isinstance(objective, str) else _section("objective", objective)
-    config = _section("config", recipe.get("config"))
+    objective = {"preset": objective} if isinstance(objective, str) else section("objective", objective)
+    config = section("config", recipe.get("config"))
 
-    folder, given = path.parent, dict(_flag_values(flags))
-    if "rewards" in given:
-        recipe["rewards"], folder = given.pop("rewards"), Path()
-    for key in ("model", "data", "rewards"):
-        if not given.get(key, recipe.get(key)):
-            raise GroupwiseError(f"{path} needs {key!r}. A recipe has model, data and rewards at least.")
-    # Before the objective, since a reward's file may register a surrogate.
-    recipe["rewards"] = [_reward(name, folder) for name in each(text)("rewards", recipe["rewards"])]
+    given = dict(_flag_values(flags))
+    named = {key: (given.pop(key), Path()) if key in given else (recipe.get(key), path.parent) for key in _READERS}
+    named = {key: each for key, each in named.items() if each[0] not in (None, [], "")}
+    for key in ("model", *(() if named.keys() & {"environment", "conversations"} else ("data", "rewards"))):
+        if key not in named:
+            raise GroupwiseError(
+                f"{path} needs {key!r}. A recipe has a model, and data and rewards, an environment or conversations."
+            )
+    # Before the objective, since a user's file may register a surrogate.
+    arguments = {key: _READERS[key](key, value, folder) for key, (value, folder) in named.items()}
 
     for key, value in given.items():
         if key == "objective":
-            objective |= {"preset": value} if isinstance(value, str) else _section("--objective", value)
-        elif (section := _section_of(key)) is not None:
-            (config if section == "config" else objective)[key] = value
-        elif key in _KEYS[:3]:
-            recipe[key] = value
+            objective |= {"preset": value} if isinstance(value, str) else section("--objective", value)
+        elif (home := _section_of(key)) is not None:
+            (config if home == "config" else objective)[key] = value
         else:
             raise unknown_name("flag", key, [*_KEYS[:-1], *TrainConfig.names(), "preset", *option_names()])
-    for section, keys in (("config", config), ("objective", objective)):
+    for home, keys in (("config", config), ("objective", objective)):
         for key in keys:
-            _refuse_misplaced(key, found_in=section)
+            _refuse_misplaced(key, found_in=home)
 
     config["output_dir"] = run_folder(config.get("output_dir"), path.stem)
     preset = objective.pop("preset", "dapo")
-    return recipe | {"objective": Objective.preset(preset, **objective), "config": TrainConfig(**config)}
-
-
-def _section(name: str, value: Any) -> dict[str, Any]:
-    return {key_name(key): item for key, item in mapping(name, {} if value is None else value).items()}
+    return arguments | {"objective": Objective.preset(preset, **objective), "config": TrainConfig(**config)}
 
 
 def _section_of(key: str) -> str | None:
@@ -75,8 +94,8 @@ def _section_of(key: str) -> str | None:
 
 
 def _refuse_misplaced(key: str, found_in: str | None = None) -> None:
-    if (section := _section_of(key)) not in (None, found_in):
-        raise GroupwiseError(f"{key!r} belongs under '{section}:' in the recipe. Move it there.")
+    if (home := _section_of(key)) not in (None, found_in):
+        raise GroupwiseError(f"{key!r} belongs under '{home}:' in the recipe. Move it there.")
 
 
 def _flag_values(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
@@ -95,36 +114,3 @@ def _flag_values(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
         value = value if joined else words.pop(0)
         verbatim = key in _TEXT_FLAGS or (key == "stop_strings" and not value.startswith("["))
         yield key, value if verbatim else parse_yaml(value, flag)
-
-
-def _located(name: str, folder: Path) -> str:
-    return str(folder / name) if (folder / name).exists() else name
-
-
-def _reward(name: str, folder: Path) -> Callable[..., Any]:
-    file, _, function = name.rpartition(":")
-    if not file:
-        if name.lower() not in built_in.__all__:
-            raise unknown_name("reward", name, [*built_in.__all__, "FILE.py:FUNCTION"])
-        return getattr(built_in, name.lower())
-    path = Path(_located(file, folder)).expanduser()
-    if not path.is_file():
-        raise GroupwiseError(f"There is no file {file!r} for the reward {name!r}, in {folder.absolute()} or here.")
-    defined = {key: value for key, value in _run_file(path.resolve()).items() if callable(value)}
-    if function not in defined:
-        raise unknown_name(f"function in {file}:", function, defined)
-    return defined[function]
-
-
-@cache
-def _run_file(path: Path) -> Mapping[str, Any]:
-    sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
-    spec = spec_from_file_location(f"groupwise_recipe_{path.stem}", path)
-    if spec is None or spec.loader is None:
-        raise GroupwiseError(f"{path.name} is not a Python file. A reward is named as FILE.py:FUNCTION.")
-    module = sys.modules[spec.name] = module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-    except Exception as error:
-        raise GroupwiseError(f"Running {path.name} raised {type(error).__name__}: {error}") from error
-    return vars(module)

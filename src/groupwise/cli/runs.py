@@ -1,8 +1,9 @@
-"""What the commands add around a `Trainer`: a folder for the run, and a saved model at its end."""
+"""What the commands add around a `Trainer`: a folder for the run, held-out figures and a saved model."""
 
+from collections.abc import Iterator
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from groupwise.errors import GroupwiseError
 
@@ -29,3 +30,18 @@ def train_and_save(trainer: "Trainer") -> None:
             folder = Path(trainer.config.output_dir or "", "model")
             trainer.save(folder)
             print(f"Saved the model of step {len(trainer.history)} to {folder}", flush=True)
+
+
+def train_between_evaluations(trainer: "Trainer", arguments: dict[str, Any]) -> None:
+    if isinstance(arguments["data"], Iterator):  # it is read twice
+        arguments = arguments | {"data": list(arguments["data"])}
+
+    def evaluate(when: str) -> None:
+        result = trainer.evaluate(**arguments)
+        figures = [f"{name} {value:.1%}" for name, value in result.items() if name.startswith("pass@")]
+        figures.append(f"reward {result['reward']:.3f}")
+        print(f"Held out, {when} training: {', '.join(figures)} ({result['prompts']} prompts)", flush=True)
+
+    evaluate("before")
+    train_and_save(trainer)
+    evaluate("after")

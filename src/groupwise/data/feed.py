@@ -1,22 +1,21 @@
 """The order in which prompts reach the loop."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, count, islice
 from random import Random
-from typing import Any
+from typing import Any, TypeVar
 
 from groupwise.data.prompts import PromptEncoder
-from groupwise.data.rows import is_stream, read_rows
+from groupwise.data.rows import is_stream, source_rows
+from groupwise.data.source import Source, sources_of
 from groupwise.errors import GroupwiseError, warn
 from groupwise.types import Prompt
 
+Item = TypeVar("Item")
+
 
 class Feed:
-    """Prompts, epoch after epoch. What is left of an epoch starts the next batch, so no prompt is dropped.
-
-    Data with a length is read and checked whole at the start. A stream is checked as it is read, and ends the
-    feed if it cannot be read again.
-    """
+    """Prompts, epoch after epoch. What is left of an epoch starts the next batch, so no prompt is dropped."""
 
     def __init__(
         self,
@@ -28,29 +27,16 @@ class Feed:
         shuffle: bool | None = False,
         seed: int = 0,
     ) -> None:
-        if shuffle and is_stream(data):
-            raise GroupwiseError("shuffle_dataset needs data with a length. Shuffle the stream itself, or pass a list.")
-        self._data, self.encode, self._check, self._limit = data, encode, check, max_prompt_length
-        self.too_long = 0
+        self.encode, sources = encode, sources_of(data)
+        self._readers = [_Reader(source, encode, check, max_prompt_length, shuffle) for source in sources]
+        self.first = self._readers[0].first
+        lists = [reader.prompts for reader in self._readers]
+        self.size = None if None in lists else sum(len(prompts or ()) for prompts in lists)  # None with a stream
+        self.one_pass: Iterator[Prompt] = chain.from_iterable(reader.one_pass for reader in self._readers)
+        seeds = [f"{seed}" + (f"/{number}" if number else "") for number in range(len(sources))]
+        self._endless = _mixed(sources, [each.endless(own) for each, own in zip(self._readers, seeds, strict=True)])
         self._taken = 0
         self._waiting: list[Prompt] = []
-
-        first_pass = self._read()
-        self.prompts = None if is_stream(data) else list(first_pass)  # None for a stream
-        first = next(iter(self.prompts or first_pass), None)
-        if first is None:
-            raise GroupwiseError(
-                f"Every prompt is too long. {self._advice}" if self.too_long else "The data has no rows."
-            )
-        self.first = first
-        if self.prompts is None:
-            self.one_pass: Iterator[Prompt] = chain([first], first_pass)
-            self._endless: Iterator[Prompt] = chain(self.one_pass, self._reread())
-        else:
-            self.one_pass = iter(self.prompts)
-            self._endless = _epochs(self.prompts, shuffle is not False, seed)
-            if self.too_long:
-                warn(f"Skipped {self.too_long} prompts as too long, and kept {len(self.prompts)}. {self._advice}")
 
     def next_batch(self, size: int, after: int = 0) -> list[Prompt]:
         """The same prompts until `consume`, so that an interruption loses none. Fewer only if a stream ran out."""
@@ -63,8 +49,44 @@ class Feed:
 
     @property
     def metrics(self) -> dict[str, float]:
-        epoch = {} if self.prompts is None else {"epoch": self._taken / len(self.prompts)}
-        return epoch | {"prompts/too_long": self.too_long}
+        epoch = {} if self.size is None else {"epoch": self._taken / self.size}
+        return epoch | {"prompts/too_long": sum(reader.too_long for reader in self._readers)}
+
+
+class _Reader:
+    """Data with a length is read and checked whole at the start. A stream is checked as it is read, and ends if it
+    cannot be read again."""
+
+    def __init__(
+        self,
+        source: Source,
+        encode: PromptEncoder,
+        check: Callable[[Prompt], None],
+        limit: int | None,
+        shuffle: bool | None,
+    ) -> None:
+        self._source, self._data = source, source.opened()
+        if shuffle and is_stream(self._data):
+            raise GroupwiseError("shuffle_dataset needs data with a length. Shuffle the stream itself, or pass a list.")
+        self._encode, self._check, self._limit, self._shuffle = encode, check, limit, shuffle is not False
+        self.too_long = 0
+
+        first_pass = self._read()
+        self.prompts = None if is_stream(self._data) else list(first_pass)
+        first = next(iter(self.prompts or first_pass), None)
+        if first is None:
+            raise GroupwiseError(
+                f"Every prompt is too long. {self._advice}" if self.too_long else f"The data has no rows: {source}."
+            )
+        self.first = first
+        self.one_pass = chain([first], first_pass) if self.prompts is None else iter(self.prompts)
+        if self.prompts and self.too_long:
+            warn(f"Skipped {self.too_long} prompts as too long, and kept {len(self.prompts)}. {self._advice}")
+
+    def endless(self, seed: str) -> Iterator[Prompt]:
+        if self.prompts is None:
+            return chain(self.one_pass, self._reread())
+        return epochs(self.prompts, self._shuffle, seed)
 
     @property
     def _advice(self) -> str:
@@ -74,15 +96,15 @@ class Feed:
         )
 
     def _read(self) -> Iterator[Prompt]:
-        for source, row in read_rows(self._data, self.encode.columns):
-            prompt = self.encode(source, row)
+        for label, row in source_rows(self._source, self._data, self._encode.columns):
+            prompt = self._encode(label, row)
             self._check(prompt)
             if self._limit is None or len(prompt.token_ids) <= self._limit:
                 yield prompt
                 continue
             self.too_long += 1
             if self.too_long == 1 and is_stream(self._data):
-                warn(f"Skipping {source} as too long; prompts/too_long counts all such. {self._advice}")
+                warn(f"Skipping {label} as too long; prompts/too_long counts all such. {self._advice}")
 
     def _reread(self) -> Iterator[Prompt]:
         while (first := next(prompts := self._read(), None)) is not None:
@@ -90,6 +112,20 @@ class Feed:
             yield from prompts
 
 
-def _epochs(prompts: list[Prompt], shuffle: bool, seed: int) -> Iterator[Prompt]:
+def epochs(items: list[Item], shuffle: bool, seed: str) -> Iterator[Item]:
     for epoch in count():
-        yield from Random(f"{seed}/order/{epoch}").sample(prompts, len(prompts)) if shuffle else prompts
+        yield from Random(f"{seed}/order/{epoch}").sample(items, len(items)) if shuffle else items
+
+
+def _mixed(sources: Sequence[Source], feeds: Sequence[Iterator[Prompt]]) -> Iterator[Prompt]:
+    """Always from the source that is furthest behind its share, so that every batch is close to the weights."""
+    taken = dict.fromkeys(range(len(sources)), 0)
+    while taken:
+        number = min(taken, key=lambda each: (taken[each] + 0.5) / sources[each].weight)
+        if (prompt := next(feeds[number], None)) is not None:
+            taken[number] += 1
+            yield prompt
+            continue
+        del taken[number]
+        if taken:
+            warn(f"The stream {sources[number]} ran out. The other sources go on without it.")

@@ -6,17 +6,27 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any
 
+from groupwise.data.source import Source
 from groupwise.data.tables import read_table
 from groupwise.errors import GroupwiseError
 
 LabelledRow = tuple[str, Mapping[str, Any]]
+
+_MAX_CHARACTERS = 20_000_000
 
 
 def is_stream(data: Any) -> bool:
     return not isinstance(data, Sized | os.PathLike)
 
 
-def read_rows(data: Any, prompt_columns: Sequence[str] = ("prompt",)) -> Iterator[LabelledRow]:
+def source_rows(source: Source, data: Any, prompt_columns: Sequence[str]) -> Iterator[LabelledRow]:
+    """`data` is the source, opened."""
+    name = str(source) if source.split else "data"
+    for label, row in read_rows(data, [source.original(column) for column in prompt_columns], name):
+        yield label, source.renamed(label, row) if source.rename else row
+
+
+def read_rows(data: Any, prompt_columns: Sequence[str] = ("prompt",), name: str = "data") -> Iterator[LabelledRow]:
     """A table's header is found by `prompt_columns`."""
     rows: Iterable[tuple[str, Any]]
     if isinstance(data, str | os.PathLike):
@@ -27,12 +37,17 @@ def read_rows(data: Any, prompt_columns: Sequence[str] = ("prompt",)) -> Iterato
             "Pass one split of a DatasetDict, or a list of dicts."
         )
     elif isinstance(data, Iterable) or hasattr(data, "__getitem__"):
-        rows = _numbered("data", data)
+        rows = _numbered(name, data)
     else:
         raise GroupwiseError(f"data must be a path, a dataset or an iterable of dicts, not {type(data).__name__}.")
     for source, row in rows:
         if not isinstance(row, Mapping):
             raise GroupwiseError(f'{source} is a {type(row).__name__}. A row looks like {{"prompt": "..."}}.')
+        if (size := sum(len(value) for value in row.values() if isinstance(value, str))) > _MAX_CHARACTERS:
+            raise GroupwiseError(
+                f"{source} has {size:,} characters, and the limit is {_MAX_CHARACTERS:,} a row. Keep large values in "
+                "files of their own, and their paths in the row."
+            )
         yield source, row
 
 
@@ -42,7 +57,8 @@ def _numbered(name: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 def _read_file(path: Path, prompt_columns: Sequence[str]) -> Iterable[tuple[str, Any]]:
     if not path.is_file():
-        raise GroupwiseError(f"There is no data file {str(path)!r}.")
+        hint = "" if path.suffix else " For a hub dataset, give its split too, as in Source(id, split='train')."
+        raise GroupwiseError(f"There is no data file {str(path)!r}.{hint}")
     suffix = path.suffix.lower()
     if suffix == ".parquet":
         return _numbered(str(path), _read_parquet(path))

@@ -1,6 +1,5 @@
 """Token-by-token forward passes for the sampler. A prompt's keys and values are kept once for its whole group."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import partial
 
@@ -14,7 +13,8 @@ from groupwise.policy.compiled import InTurn
 from groupwise.policy.device import send
 from groupwise.policy.head import Head
 from groupwise.policy.replay import Replay
-from groupwise.policy.step_attention import LayerCache, Layout, Masks, attend_in_step
+from groupwise.policy.slots import Branch, StepInputs, assigned_slots, step_inputs
+from groupwise.policy.step_attention import Grid, LayerCache, Layout, Masks, attend_in_step
 from groupwise.policy.tree import PrefixTree, TokenIds
 
 _FEWEST = 2  # a size of 1 is a special case to the compiler, and would be compiled again
@@ -22,10 +22,11 @@ _FEWEST_RECORDED_SLOTS, _FEWEST_RECORDED_COLUMNS = 8, 128
 
 
 class TreeDecoding:
-    """Branches that grow from prompts in step. It starts with one branch a prompt; `logits` has a row a branch.
+    """Branches that grow from prompts. It starts with one branch a prompt; `logits` has a row a branch.
 
     Args:
         members: for each prompt, the most branches that it will have.
+        max_steps: the most tokens that a branch will take.
         prefills: the prompts' numbers, in the micro-batches in which they are computed.
     """
 
@@ -42,10 +43,8 @@ class TreeDecoding:
         self._lengths, self._members = [len(prompt) for prompt in prompts], max(members)
         self._slots, self._columns = max(sum(members), _FEWEST), max(max_steps, _FEWEST)
         self._caches: list[LayerCache] = []
-        self._windows: list[int | None] = []
-        self._branch_prompts = list(range(len(prompts)))
-        self._branch_slots = list(range(len(prompts)))
-        self._steps = 0
+        self._layer_kinds: list[tuple[int | None, int]] = []  # window, and queries a key head
+        self._branches = [Branch(prompt=number, slot=number, length=0) for number in range(len(prompts))]
         self._replay = Replay(self._device) if Speedup.GRAPHS in backbone.speedups else None
         self._prompt_lengths = torch.tensor(self._lengths, device=self._device)
 
@@ -56,18 +55,22 @@ class TreeDecoding:
     def bytes_per_token(self) -> int:
         return sum(x[0, :, 0].nbytes for cache in self._caches for x in (cache.prompt_keys, cache.prompt_values))
 
-    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> None:
-        """New branch i is old branch `parents[i]` followed by `tokens[i]`. Branches without a child are dropped."""
-        self._branch_prompts = [self._branch_prompts[parent] for parent in parents]
-        self._branch_slots = self._move([self._branch_slots[parent] for parent in parents])
-        slots, columns = self._shapes(len(parents))
-        step, inputs = partial(self._step, slots, columns), self._inputs(tokens, slots)
-        if self._replay is None:
+    def advance(self, parents: Sequence[int], runs: Sequence[Sequence[int]]) -> None:
+        """New branch i is old branch `parents[i]` followed by the tokens `runs[i]`. Those without a child are dropped.
+
+        A branch with an empty run waits: it keeps its cache, is not computed, and has no row in `logits`.
+        """
+        self._branches = self._moved([self._branches[parent] for parent in parents], [bool(run) for run in runs])
+        moving = [(branch, run) for branch, run in zip(self._branches, runs, strict=True) if run]
+        slots, columns = self._shapes(len(moving), max(branch.length + len(run) for branch, run in moving))
+        inputs, sizes = self._inputs(moving, slots)
+        step = partial(self._step, sizes, columns)
+        if self._replay is None or any(len(run) > 1 for run in runs):
             logits = step(send(inputs, self._device))
         else:
             logits = self._replay(step, (slots, columns), inputs)
-        self.logits = logits[: len(parents)]
-        self._steps += 1
+        self.logits = logits[: len(moving)]
+        self._branches = [b._replace(length=b.length + len(run)) for b, run in zip(self._branches, runs, strict=True)]
 
     def _prefill(self, prompts: list[TokenIds], numbers: list[int]) -> Tensor:
         """Keeps the prompts' keys and values, and returns their last hidden states."""
@@ -77,7 +80,7 @@ class TreeDecoding:
         rows = torch.tensor(numbers, device=self._device)
 
         def attend_and_keep(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            cache = next(caches, None) or self._add_cache(key, value, layer)
+            cache = next(caches, None) or self._add_cache(query, key, value, layer)
             cache.prompt_keys[rows, :, : paths.shape[1]] = key[:, paths].transpose(0, 1)
             cache.prompt_values[rows, :, : paths.shape[1]] = value[:, paths].transpose(0, 1)
             return attend(query, key, value, layer)
@@ -85,68 +88,69 @@ class TreeDecoding:
         hidden = self._backbone(tree.token_ids, tree.positions, attend_and_keep)
         return hidden[[int(path[-1]) for path in tree.paths]]
 
-    def _add_cache(self, key: Tensor, value: Tensor, layer: Layer) -> LayerCache:
+    def _add_cache(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> LayerCache:
         # Zeros, since a masked NaN would still be read. Reading every column would be another special case.
         sizes = (len(self._lengths), max(self._lengths)), (self._slots, self._columns + 1)
         cache = LayerCache(
             *(x.new_zeros(rows, len(x), size, x.shape[-1]) for rows, size in sizes for x in (key, value))
         )
         self._caches.append(cache)
-        self._windows.append(layer.window)
+        self._layer_kinds.append((layer.window, len(query) // len(key)))
         return cache
 
-    def _move(self, sources: list[int]) -> list[int]:
-        """Give the branches the first slots, copying only those that fork or lie past the end."""
-        heirs = {source: branch for branch, source in enumerate(sources) if source < len(sources)}
-        holes = [slot for slot in range(len(sources)) if slot not in heirs]
-        movers = [branch for branch, source in enumerate(sources) if heirs.get(source) != branch]
-        if movers and self._steps:
-            moves = torch.tensor([[sources[branch] for branch in movers], holes])
-            origin, target = send(moves, self._device)
+    def _moved(self, branches: list[Branch], computed: list[bool]) -> list[Branch]:
+        slots = assigned_slots([branch.slot for branch in branches], computed)
+        moves = [(branch, slot) for branch, slot in zip(branches, slots, strict=True) if branch.slot != slot]
+        if width := max((branch.length for branch, _ in moves), default=0):
+            origin, target = send(torch.tensor([(branch.slot, slot) for branch, slot in moves]).T, self._device)
             for cache in self._caches:
-                for own in (cache.keys[:, :, : self._steps], cache.values[:, :, : self._steps]):
+                for own in (cache.keys[:, :, :width], cache.values[:, :, :width]):
                     own.index_copy_(0, target, own.index_select(0, origin))
-        moved = dict(zip(movers, holes, strict=True))
-        return [moved.get(branch, source) for branch, source in enumerate(sources)]
+        return [branch._replace(slot=slot) for branch, slot in zip(branches, slots, strict=True)]
 
-    def _shapes(self, branches: int) -> tuple[int, int]:
+    def _shapes(self, branches: int, longest: int) -> tuple[int, int]:
         """The slots and columns that a step computes. Recorded steps round both up, so that shapes rarely change."""
-        slots, columns = max(branches, _FEWEST), max(self._steps + 1, _FEWEST)
+        slots, columns = max(branches, _FEWEST), max(longest, _FEWEST)
         if self._replay is not None:
             slots = max(1 << (slots - 1).bit_length(), _FEWEST_RECORDED_SLOTS)
             columns = max(1 << (columns - 1).bit_length(), _FEWEST_RECORDED_COLUMNS)
         return min(slots, self._slots), min(columns, self._columns)
 
-    def _inputs(self, tokens: Sequence[int], slots: int) -> Tensor:
-        """All that changes from step to step, in one tensor for one copy to the device. Spare slots get zeros."""
-        token_ids, positions, cells, branch_slots = ([0] * slots for _ in range(4))
-        grid, taken = [0] * (len(self._lengths) * self._members), Counter[int]()
-        for branch, (prompt, slot) in enumerate(zip(self._branch_prompts, self._branch_slots, strict=True)):
-            token_ids[slot], positions[slot] = tokens[branch], self._lengths[prompt] + self._steps
-            cells[slot] = prompt * self._members + taken[prompt]
-            grid[cells[slot]] = branch_slots[branch] = slot
-            taken[prompt] += 1
-        return torch.tensor([*token_ids, *positions, *cells, *branch_slots, *grid, self._steps])
+    def _inputs(self, moving: list[tuple[Branch, Sequence[int]]], slots: int) -> tuple[Tensor, list[int]]:
+        """All that changes from step to step, in one tensor for one copy to the device, and its parts' sizes."""
+        parts = step_inputs(self._branches, moving, slots, self._lengths, self._members)
+        return torch.tensor([value for part in parts for value in part]), [len(part) for part in parts]
 
-    def _step(self, slots: int, columns: int, inputs: Tensor) -> Tensor:
+    def _step(self, sizes: list[int], read: int, inputs: Tensor) -> Tensor:
         """Reads no value on the host, and no attribute that `advance` changes."""
-        sizes = [slots] * 4 + [len(self._lengths) * self._members, 1]
-        token_ids, positions, cells, branch_slots, grid, column = inputs.split(sizes)
         # Copies, since compiled code expects each input to start its own memory.
-        layout = Layout(column.clone(), grid.view(-1, self._members).clone(), cells.clone())
-        hidden = self._backbone(token_ids, positions, InTurn(self._attends(layout, columns)))
-        return self._head.logits(hidden.index_select(0, branch_slots))
+        given = StepInputs(*(part.clone() for part in inputs.split(sizes)))
+        by_prompt = Grid(given.prompt_grid.view(len(self._lengths), -1), given.prompt_cells)
+        earlier = None
+        if taking := len(given.taking_several):
+            earlier = Grid(given.earlier_grid.view(taking, -1), given.earlier_cells)
+        attend = InTurn(self._attends(Layout(given.slots, given.columns, by_prompt, earlier), len(given.logits), read))
+        # Passes with earlier tokens are too few to repay compiling.
+        hidden = self._backbone(given.token_ids, given.positions, attend if earlier is None else attend.__call__)
+        return self._head.logits(hidden.index_select(0, given.logits))
 
-    def _attends(self, layout: Layout, columns: int) -> Iterator[Attend]:
-        # How far back each key lies from the new token.
-        own = layout.column - torch.arange(columns, device=self._device)[None]
-        in_prompt = self._prompt_lengths[:, None] - torch.arange(max(self._lengths), device=self._device)
-        keys = (in_prompt + layout.column, in_prompt > 0), (own, own >= 0)
+    def _attends(self, layout: Layout, slots: int, read: int) -> Iterator[Attend]:
+        # How far back each key lies from the start of a slot, and from each token.
+        in_prompt = self._prompt_lengths[:, None, None] - torch.arange(max(self._lengths), device=self._device)
+        in_slot = layout.columns[:, None] - torch.arange(read, device=self._device)
 
-        def masks(window: int | None) -> Masks:
-            visible = (exists if window is None else exists & (distance < window) for distance, exists in keys)
-            return Masks(*(bias(each[:, None, None], self._caches[0].keys.dtype) for each in visible))
+        def masks(window: int | None, sharing: int) -> Masks:
+            def mask(visible: Tensor) -> Tensor:
+                by_query = visible if visible.shape[1] == 1 else visible.repeat_interleave(sharing, 1)
+                return bias(by_query[:, None], self._caches[0].keys.dtype)
 
-        by_window = {window: masks(window) for window in set(self._windows)}
-        for cache, window in zip(self._caches, self._windows, strict=True):
-            yield partial(attend_in_step, cache, layout, by_window[window])
+            prompt, own = in_prompt > 0, in_slot >= 0
+            if window is not None:
+                prompt = prompt & (in_prompt + layout.columns[layout.by_prompt.tokens][..., None] < window)
+                own &= in_slot < window
+            earlier = None if layout.earlier_by_slot is None else mask(own[layout.earlier_by_slot.tokens])
+            return Masks(mask(prompt), mask(own[:slots, None]), earlier)
+
+        by_kind = {kind: masks(*kind) for kind in set(self._layer_kinds)}
+        for cache, kind in zip(self._caches, self._layer_kinds, strict=True):
+            yield partial(attend_in_step, cache, layout, by_kind[kind])

@@ -67,3 +67,9 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_TOP_PAD, 64 << 20)):
             mallopt(parameter, value)
+
+
+def release_freed_memory() -> None:
+    """Hand the kept blocks' pages back, once. They cost a page fault each when they are next used."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)

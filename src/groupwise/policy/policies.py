@@ -16,15 +16,30 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from groupwise.policy.backbone import Backbone, Speedup, autocast, decoder_layers
 from groupwise.policy.decoding import TreeDecoding
+from groupwise.policy.device import release_freed_memory
 from groupwise.policy.head import Head
 from groupwise.policy.in_place import only_used_rows
 from groupwise.policy.overrides import overridden
-from groupwise.policy.tree import PrefixTree, TokenIds, shared_length
+from groupwise.policy.tree import PrefixTree, TokenIds
+from groupwise.types import shared_length
+
+# Its tensors do not fit the holes that an update leaves in the heap, so the two would add up.
+_LARGE_CACHE = 512 << 20
 
 
 class Row(NamedTuple):
     prompt: TokenIds
     completion: TokenIds
+    chosen: tuple[int, ...] = ()  # the places to score, counted from the prompt's start, if not just the completion
+
+    @property
+    def scored(self) -> Sequence[int]:
+        return self.chosen or range(len(self.prompt), len(self.prompt) + len(self.completion))
+
+    @property
+    def targets(self) -> list[int]:
+        token_ids = self.prompt + self.completion
+        return [token_ids[place] for place in self.scored]
 
     @property
     def inputs(self) -> TokenIds:
@@ -40,12 +55,12 @@ class Policy(ABC):
     bf16: bool = field(default=False, kw_only=True)
 
     def score(self, rows: Sequence[Row], temperature: float, *, checkpointing: bool = False) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies of the completions' tokens, each (rows, longest completion) with 0 past the end."""
+        """Log-probs and entropies of the scored tokens, each (rows, most scored in a row) with 0 past the end."""
         self.model.eval()
         checkpointed = self.layers if checkpointing and torch.is_grad_enabled() else []
         with overridden({layer: self._checkpointed(layer) for layer in checkpointed}):
             flat = self._score(rows, temperature)
-        lengths = torch.tensor([len(row.completion) for row in rows])
+        lengths = torch.tensor([len(row.scored) for row in rows])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
         logps, entropies = (values.new_zeros(mask.shape).masked_scatter(mask, values) for values in flat)
         return logps, entropies
@@ -119,21 +134,29 @@ class TreePolicy(Policy):
     def decoder(self, prefill_tokens: int) -> Iterator[Callable[..., TreeDecoding]]:
         """Starts decodings of the weights as they are now, which must not change within the block."""
 
+        large = False
+
         def decode(prompts: Sequence[TokenIds], members: Sequence[int], max_steps: int) -> TreeDecoding:
+            nonlocal large
+            cache_bytes = (sum(members) * max_steps + sum(map(len, prompts))) * self.cache_bytes_per_token
+            if not large and (large := cache_bytes > _LARGE_CACHE and self.model.device.type == "cpu"):
+                release_freed_memory()
             prefills = self.split([Row(prompt, ()) for prompt in prompts], prefill_tokens)
             return TreeDecoding(self.backbone, self.head, prompts, members, max_steps, prefills)
 
         self.model.eval()
         with self.backbone.decoding():
             yield decode
+        if large:
+            release_freed_memory()
 
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         tree = PrefixTree.of([row.inputs for row in rows])
         backbone = self.backbone
         with backbone.scoring(self.model.base_model), only_used_rows(self.model.get_input_embeddings()):
             hidden = backbone(tree.token_ids, tree.positions, backbone.tree_attention(tree))
-        nodes = torch.cat([path[len(row.prompt) - 1 :] for row, path in zip(rows, tree.paths, strict=True)])
-        targets = torch.tensor([token for row in rows for token in row.completion])
+        nodes = torch.cat([path[torch.tensor(row.scored) - 1] for row, path in zip(rows, tree.paths, strict=True)])
+        targets = torch.tensor([token for row in rows for token in row.targets])
         return self.head.score(hidden, nodes, targets, temperature, backbone.product)
 
     def _replaying(self, layer: nn.Module) -> AbstractContextManager[None]:
@@ -161,14 +184,12 @@ class PlainPolicy(Policy):
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         device = self.model.device
         token_ids = pad_sequence([torch.tensor(row.inputs) for row in rows], batch_first=True).to(device)
-        starts, stops = torch.tensor([(len(row.prompt) - 1, len(row.inputs)) for row in rows], device=device).T[
-            ..., None
-        ]
-        positions = torch.arange(token_ids.shape[1], device=device)
+        attended = torch.arange(token_ids.shape[1]) < torch.tensor([[len(row.inputs)] for row in rows])
         with autocast(self.model, self.bf16):
-            output = self.model(input_ids=token_ids, attention_mask=(positions < stops).long(), use_cache=False)
-        logits = output.logits[(starts <= positions) & (positions < stops)]
+            output = self.model(input_ids=token_ids, attention_mask=attended.long().to(device), use_cache=False)
+        places = [(number, place - 1) for number, row in enumerate(rows) for place in row.scored]
+        logits = output.logits[tuple(torch.tensor(places, device=device).T)]
         logps = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
-        targets = torch.tensor([token for row in rows for token in row.completion], device=device)
+        targets = torch.tensor([token for row in rows for token in row.targets], device=device)
         entropies = -(logps.exp() * logps.clamp(min=torch.finfo(logps.dtype).min)).sum(-1)
         return logps.gather(1, targets[:, None])[:, 0], entropies

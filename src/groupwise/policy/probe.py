@@ -51,9 +51,9 @@ def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
 
     with policy.decoder(prefill_tokens=8) as decode:
         decoding = decode([(a, b, c), (a, b, i)], [2, 1], 3)
-        decoding.advance([0, 1], [d, g])
-        decoding.advance([0, 0, 1], [e, g, e])
-        decoding.advance([0, 1, 2], [f, h, d])
+        decoding.advance([0, 1], [[d], [g]])
+        decoding.advance([0, 0, 1], [[e], [g], []])
+        decoding.advance([0, 1, 2], [[f], [h], [e, d]])
     _compare(decoding.logits, expected[:, -1], "with a shared cache")
     policy.cache_bytes_per_token = decoding.bytes_per_token
     return policy

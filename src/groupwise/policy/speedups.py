@@ -37,7 +37,7 @@ def sped_up(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> t
     """The policy with each of `wanted` that passes, and what went wrong with the others. `bf16` has to pass too."""
     if not wanted:
         return policy, {}
-    room = max(context - _STEPS - 1, 3) if context else _FLEX_TRIALS[-1]
+    room = max(context - _STEPS - 3, 3) if context else _FLEX_TRIALS[-1]
     lengths = [min(length, room) for length in (_FLEX_TRIALS if Speedup.FLEX in wanted else _SHORT_TRIALS)]
     bf16, policy = policy.bf16, replace(policy, bf16=False)
     exact, failures = _trial(policy, lengths), {}
@@ -97,10 +97,12 @@ def _passes(policy: TreePolicy, length: int, *, rarer_too: bool) -> Results:
 
     logits = []
     with policy.decoder(prefill_tokens=2 * length) as decode:
-        decoding = decode(prompts, [7, 6], _STEPS + 1)
+        decoding = decode(prompts, [7, 6], _STEPS + 3)
         for parents in ([0, 0, 0, 1, 1], [0, 0, 1, 2, 3, 3, 4], [0, 1, 2, 4, 5, 6], [1, 3, 5], [1]):
-            decoding.advance(parents, tokens(len(parents)))
+            decoding.advance(parents, [tokens(1) for _ in parents])
             logits.append(decoding.logits.diff())
+        decoding.advance([0, 0], [tokens(2), ()])
+        logits.append(decoding.logits.diff())
     return results | {"logits in decoding": torch.cat(logits)}
 
 

@@ -15,44 +15,58 @@ class LayerCache(NamedTuple):
     values: Tensor
 
 
-class Layout(NamedTuple):
-    """The grid has a row for each prompt and a cell for each of its members. Spare cells repeat slot 0."""
+class Grid(NamedTuple):
+    """Tokens in rows that read the same keys, so that each row takes one product. Spare cells repeat token 0."""
 
-    column: Tensor  # (1,): where in its slot the new token goes
-    grid: Tensor  # (prompts, members): each cell's slot
-    cells: Tensor  # (slots,): each slot's place in the flattened grid
+    tokens: Tensor  # (rows, cells)
+    cells: Tensor  # each token's place in the flattened grid
+
+
+class Layout(NamedTuple):
+    """Token i is the newest of slot i. If slots take several tokens at once, their earlier ones follow."""
+
+    slots: Tensor  # (tokens,)
+    columns: Tensor  # (tokens,): where in its slot each goes
+    by_prompt: Grid
+    earlier_by_slot: Grid | None = None
 
 
 class Masks(NamedTuple):
-    prompt: Tensor  # (prompts, 1, 1, longest prompt)
-    own: Tensor  # (1, 1, 1, columns read)
+    prompt: Tensor  # (prompts, 1, 1 or queries, longest prompt)
+    own: Tensor  # (slots, 1, 1, columns read)
+    earlier: Tensor | None = None  # (grid rows, 1, queries, columns read)
 
 
 def attend_in_step(
     cache: LayerCache, layout: Layout, masks: Masks, query: Tensor, key: Tensor, value: Tensor, layer: Layer
 ) -> Tensor:
-    """One new token a slot attends to its prompt, with the whole group in one product, and to its own tokens."""
-    key_heads, slots, _ = key.shape
-    rows = torch.arange(slots, device=key.device)
-    cache.keys[rows, :, layout.column] = key.transpose(0, 1)
-    cache.values[rows, :, layout.column] = value.transpose(0, 1)
-    query = query.transpose(0, 1).unflatten(1, (key_heads, -1))  # (slots, key heads, queries a key head, dim)
+    """New tokens attend to their prompt, with the whole group in one product, and to their slot's own tokens."""
+    cache.keys[layout.slots, :, layout.columns] = key.transpose(0, 1)
+    cache.values[layout.slots, :, layout.columns] = value.transpose(0, 1)
+    query = query.transpose(0, 1).unflatten(1, (len(key), -1))  # (tokens, key heads, queries a key head, dim)
 
-    read = masks.own.shape[-1]
+    slots, _, _, read = masks.own.shape
+    keys, values = cache.keys[:slots, :, :read], cache.values[:slots, :, :read]
     by_slot = _by_sums if query.is_cpu and torch.compiler.is_compiling() else _partial
-    own, own_mass = by_slot(query, cache.keys[:slots, :, :read], cache.values[:slots, :, :read], masks.own, layer)
-
-    grouped = query[layout.grid].transpose(1, 2).flatten(2, 3)
-    shared, shared_mass = (
-        part.unflatten(2, (-1, query.shape[2])).transpose(1, 2).flatten(0, 1).index_select(0, layout.cells)
-        for part in _partial(grouped, cache.prompt_keys, cache.prompt_values, masks.prompt, layer)
-    )
+    own, own_mass = by_slot(query[:slots], keys, values, masks.own, layer)
+    if layout.earlier_by_slot is not None and masks.earlier is not None:
+        taking = layout.slots[layout.earlier_by_slot.tokens[:, 0]]
+        more, more_mass = _in_grid(layout.earlier_by_slot, query, keys[taking], values[taking], masks.earlier, layer)
+        own, own_mass = torch.cat([own, more]), torch.cat([own_mass, more_mass])
+    shared, shared_mass = _in_grid(layout.by_prompt, query, cache.prompt_keys, cache.prompt_values, masks.prompt, layer)
 
     share = torch.sigmoid(own_mass - shared_mass)
     output = torch.lerp(shared.to(share.dtype), own.to(share.dtype), share).flatten(1, 2)
     if layer.sinks is not None:
         output *= torch.sigmoid(torch.logaddexp(own_mass, shared_mass).flatten(1, 2) - layer.sinks[:, None])
     return output.to(value.dtype)
+
+
+def _in_grid(grid: Grid, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> list[Tensor]:
+    return [
+        part.unflatten(2, (-1, query.shape[2])).transpose(1, 2).flatten(0, 1).index_select(0, grid.cells)
+        for part in _partial(query[grid.tokens].transpose(1, 2).flatten(2, 3), key, value, mask, layer)
+    ]
 
 
 def _by_sums(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> tuple[Tensor, Tensor]:

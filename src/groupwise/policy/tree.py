@@ -6,6 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from groupwise.types import shared_length
+
 TokenIds = tuple[int, ...]
 
 
@@ -71,8 +73,3 @@ class PrefixTree:
         if window is not None:
             visible &= self.positions[queries] - self.positions[keys] < window
         return visible
-
-
-def shared_length(first: TokenIds, second: TokenIds) -> int:
-    differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(differences, min(len(first), len(second)))

@@ -1,4 +1,4 @@
-"""Length metrics. They read the rollouts, never a mask, so masking a completion cannot change them."""
+"""Metrics of lengths and turns. They read the rollouts, never a mask, so masking a completion cannot change them."""
 
 from collections.abc import Sequence
 from statistics import fmean
@@ -10,10 +10,23 @@ def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     metrics = {"completions/clipped_ratio": fmean(rollout.truncated for rollout in rollouts)}
     for name, chosen in (("length", rollouts), ("terminated_length", [r for r in rollouts if not r.truncated])):
-        lengths = [len(rollout.token_ids) for rollout in chosen] or [0]
+        lengths = [sum(stop - start for start, stop in rollout.written) for rollout in chosen] or [0]
         metrics |= {
             f"completions/mean_{name}": fmean(lengths),
             f"completions/min_{name}": min(lengths),
             f"completions/max_{name}": max(lengths),
         }
     return metrics
+
+
+def episode_metrics(groups: Sequence[Group], *, tools: bool) -> dict[str, float]:
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    turns = [turn for rollout in rollouts for turn in rollout.turns]
+    metrics = {"episodes/mean_turns": len(turns) / len(rollouts), "episodes/failed": sum(r.failed for r in rollouts)}
+    if not tools:
+        return metrics
+    calls, failures = sum(turn.tool_calls for turn in turns), sum(turn.tool_failures for turn in turns)
+    return metrics | {
+        "tools/call_frequency": calls / len(rollouts),
+        "tools/failure_frequency": failures / max(calls, 1),
+    }

@@ -10,8 +10,10 @@ from rich.console import Console
 
 _COLUMNS = (
     ("reward", "reward", "6.3f"),
+    ("nll", "nll", "6.3f"),
     ("tied", "frac_reward_zero_std", "4.0%"),
     ("length", "completions/mean_length", "5.1f"),
+    ("turns", "episodes/mean_turns", "3.1f"),
     ("cut", "completions/clipped_ratio", "4.0%"),
     ("kl", "kl", ".2e"),
     ("clipped", "pg_clipfrac", "4.0%"),

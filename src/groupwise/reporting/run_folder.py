@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.errors import GroupwiseError
-from groupwise.types import Group, Scores
+from groupwise.types import Group, Rollout, Scores
 from groupwise.version import __version__
 
 FORMAT_VERSION = 1
@@ -45,6 +45,7 @@ class RunFolder:
                 "policy_version": group.rollouts[0].policy_version,
                 "source": group.prompt.source,
                 "prompt": group.prompt.content,
+                **({"prompt_messages": group.prompt.messages} if group.prompt.messages else {}),
                 "prompt_ids": group.prompt.token_ids,
                 "rollouts": [
                     {
@@ -55,6 +56,7 @@ class RunFolder:
                         "rewards": {name: values[row] for name, values in scores.by_reward.items()},
                         "extras": {name: values[row] for name, values in scores.extras.items()},
                         "advantage": advantages[row],
+                        **_episode(rollout),
                     }
                     for rollout, row in zip(group.rollouts, rows, strict=False)
                 ],
@@ -74,6 +76,11 @@ class RunFolder:
 
 def holds_a_run(path: Path) -> bool:
     return any((path / name).exists() for name in _FILES)
+
+
+def _episode(rollout: Rollout) -> dict[str, Any]:
+    turns = [{"start": turn.span[0], "stop": turn.span[1], "reward": turn.reward} for turn in rollout.turns]
+    return {"turns": turns, "messages": rollout.messages} if turns else {}
 
 
 def _plain(value: Any) -> Any:

@@ -7,23 +7,30 @@ from copy import deepcopy
 from decimal import Decimal
 from functools import partial
 from numbers import Real
-from typing import Any
+from typing import Any, TypeVar
 
 from groupwise.errors import GroupwiseError
 from groupwise.types import Prompt, Rollout, find_column
 
 Pair = tuple[Prompt, Rollout]
+Factory = TypeVar("Factory")
+
+
+def _messages(_: Prompt, rollout: Rollout) -> list[Any]:
+    return deepcopy(list(rollout.messages)) or [{"role": "assistant", "content": rollout.text}]
+
 
 _PER_COMPLETION: dict[str, Callable[[Prompt, Rollout], Any]] = {
     "prompt": lambda prompt, _: deepcopy(prompt.content),  # rewards like to append to a chat
     "completion": lambda _, rollout: rollout.text,
     "completion_ids": lambda _, rollout: list(rollout.token_ids),
+    "completion_messages": _messages,
     "finish_reason": lambda _, rollout: rollout.finish_reason,
 }
 _PER_BATCH: dict[str, Callable[[Prompt, Rollout], Any]] = {
     "prompts": _PER_COMPLETION["prompt"],
     "completions": lambda prompt, rollout: (
-        rollout.text if isinstance(prompt.content, str) else [{"role": "assistant", "content": rollout.text}]
+        rollout.text if isinstance(prompt.content, str) and not rollout.messages else _messages(prompt, rollout)
     ),
     "completion_ids": _PER_COMPLETION["completion_ids"],
     "finish_reasons": _PER_COMPLETION["finish_reason"],
@@ -33,12 +40,20 @@ RESERVED_NAMES = frozenset({*_PER_COMPLETION, *_PER_BATCH, *_BATCH_EXTRAS})
 
 
 class RewardError(GroupwiseError):
-    """A reward function raised. Its own exception is the cause."""
+    """A reward function raised or hung. Its own exception is the cause."""
+
+
+def factory(function: Factory) -> Factory:
+    """Marks a built-in that makes a reward from its settings."""
+    function.makes_a_reward = True  # type: ignore[attr-defined]
+    return function
 
 
 class RewardFunction:
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self.name = function, name
+        if getattr(function, "makes_a_reward", False):
+            raise GroupwiseError(f"{name} makes a reward from its settings. Pass {name}(...), not {name} itself.")
         parameters = inspect.signature(function).parameters.values()
         if any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
             raise GroupwiseError(f"Reward {name!r} is called by keyword. Remove the / from its parameters.")

@@ -3,18 +3,17 @@
 import asyncio
 import inspect
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 from statistics import fmean
-from threading import Thread
-from traceback import extract_tb
-from typing import Any
+from typing import Any, NamedTuple
 
-from groupwise.errors import GroupwiseError
+from groupwise.calling import described, name_of, on_the_event_loop
+from groupwise.errors import GroupwiseError, warn
 from groupwise.rewards.function import RESERVED_NAMES, RewardError, RewardFunction
-from groupwise.types import Group, Prompt, Scores
+from groupwise.rewards.limits import Overdue, call_within
+from groupwise.types import ENVIRONMENT, Group, Prompt, Rollout, Scores
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,20 +22,35 @@ class TrainerState:
     max_steps: int
 
 
+class _Failed(NamedTuple):
+    how: str
+
+
 class Scorer:
-    def __init__(self, rewards: Callable[..., Any] | Sequence[Callable[..., Any]]) -> None:
+    def __init__(
+        self,
+        rewards: Callable[..., Any] | Sequence[Callable[..., Any]],
+        *,
+        environment: bool = False,
+        on_error: str = "stop",
+        timeout: float | None = None,
+    ) -> None:
         functions: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
-        if not functions or not all(map(callable, functions)):
-            raise GroupwiseError(f"rewards must be a function or a list of at least one, not {rewards!r:.80}.")
-        self.names: list[str] = []
+        if not all(map(callable, functions)):
+            raise GroupwiseError(f"rewards must be a function or a list of functions, not {rewards!r:.80}.")
+        self._environment, self._on_error, self._timeout = environment, on_error, timeout
+        self._rewards: list[RewardFunction] = []
         for function in functions:
-            name = stem = _name(function)
+            name = stem = name_of(function)
             copies = 1
             while name in self.names:  # two lambdas must not share a metric
                 copies += 1
                 name = f"{stem}_{copies}"
-            self.names.append(name)
-        self._rewards = [RewardFunction(function, name) for function, name in zip(functions, self.names, strict=True)]
+            self._rewards.append(RewardFunction(function, name))
+
+    @property
+    def names(self) -> list[str]:
+        return [reward.name for reward in self._rewards] + [ENVIRONMENT] * self._environment
 
     def check_columns(self, prompt: Prompt) -> None:
         if hidden := sorted(RESERVED_NAMES.intersection(prompt.columns)):
@@ -62,57 +76,69 @@ class Scorer:
             "log_metric": lambda name, value: logged[name].append(float(value)),
         }
         # Plain functions run here, on the caller's thread, where signals work. Async ones then run together.
-        results = [[_call(reward, arguments) for arguments in reward.calls(pairs, extras)] for reward in self._rewards]
+        results = [[self._call(reward, each) for each in reward.calls(pairs, extras)] for reward in self._rewards]
         if any(inspect.isawaitable(result) for row in results for result in row):
-            results = asyncio.run_coroutine_threadsafe(self._awaited(results), _event_loop()).result()
-        by_reward = {
-            reward.name: reward.scores(row, len(pairs)) for reward, row in zip(self._rewards, results, strict=True)
-        }
-        return Scores(by_reward, columns, {name: fmean(values) for name, values in logged.items()})
+            awaiting = on_the_event_loop(self._awaited(results))
+            try:
+                results = awaiting.result()
+            finally:
+                awaiting.cancel()
+        by_reward, failed = self._checked(results, [rollout for _, rollout in pairs])
+        return Scores(by_reward, columns, {name: fmean(values) for name, values in logged.items()}, failed)
+
+    def _checked(self, results: list[list[Any]], rollouts: list[Rollout]) -> tuple[dict[str, list[float | None]], int]:
+        """A rollout with a failure loses all its scores: the rest of its sum would pass for a low reward."""
+        by_reward: dict[str, list[float | None]] = {}
+        failed: set[int] = set()
+        for reward, returned in zip(self._rewards, results, strict=True):
+            failures = {row: result for row, result in enumerate(returned) if isinstance(result, _Failed)}
+            if failures:
+                warn(
+                    f"Reward {reward.name!r} {next(iter(failures.values())).how}. Such completions are left unscored, "
+                    "and rewards/failed counts them."
+                )
+                failed.update(failures if reward.per_completion else range(len(rollouts)))
+                blank = None if reward.per_completion else [None] * len(rollouts)
+                returned = [blank if row in failures else result for row, result in enumerate(returned)]
+            by_reward[reward.name] = reward.scores(returned, len(rollouts))
+        if self._environment:
+            by_reward[ENVIRONMENT] = [rollout.environment_reward for rollout in rollouts]
+        for row in failed | {row for row, rollout in enumerate(rollouts) if rollout.failed}:
+            for scores in by_reward.values():
+                scores[row] = None
+        return by_reward, len(failed)
+
+    def _call(self, reward: RewardFunction, arguments: dict[str, Any]) -> Any:
+        try:
+            return call_within(self._timeout, partial(reward.function, **arguments))
+        except (Exception, Overdue, SystemExit) as error:
+            return self._failed(reward, error)
 
     async def _awaited(self, results: list[list[Any]]) -> list[list[Any]]:
         try:
             async with asyncio.TaskGroup() as group:
                 tasks = [
-                    [group.create_task(_finish(reward, result)) for result in row]
+                    [group.create_task(self._finish(reward, result)) for result in row]
                     for reward, row in zip(self._rewards, results, strict=True)
                 ]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from failures.exceptions[0].__cause__
         return [[task.result() for task in row] for row in tasks]
 
+    async def _finish(self, reward: RewardFunction, result: Any) -> Any:
+        try:
+            async with asyncio.timeout(self._timeout) as limit:
+                return await result if inspect.isawaitable(result) else result
+        except (Exception, SystemExit) as error:
+            return self._failed(reward, Overdue() if limit.expired() else error)
 
-def _call(reward: RewardFunction, arguments: dict[str, Any]) -> Any:
-    try:
-        return reward.function(**arguments)
-    except Exception as error:
-        raise _failure(reward, error) from error
-
-
-async def _finish(reward: RewardFunction, result: Awaitable[Any] | Any) -> Any:
-    try:
-        return await result if inspect.isawaitable(result) else result
-    except Exception as error:
-        raise _failure(reward, error) from error
-
-
-def _failure(reward: RewardFunction, error: Exception) -> RewardError:
-    frame = extract_tb(error.__traceback__)[:2][-1]  # the function's own line, under our call
-    return RewardError(
-        f"Reward {reward.name!r} raised {type(error).__name__}: {error} ({Path(frame.filename).name}, line "
-        f"{frame.lineno}). It must score any text that a model can write, or return None."
-    )
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One loop for the process, since async clients bind to theirs; on its own thread, since a notebook has one."""
-    loop = asyncio.new_event_loop()
-    Thread(target=loop.run_forever, name="groupwise-rewards", daemon=True).start()
-    return loop
-
-
-def _name(function: Callable[..., Any]) -> str:
-    if isinstance(function, partial) and not hasattr(function, "__name__"):
-        return _name(function.func)
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
+    def _failed(self, reward: RewardFunction, error: BaseException) -> _Failed:
+        if isinstance(error, Overdue):
+            how, fix = f"did not return within reward_timeout={self._timeout:g} seconds", "Raise that"
+        else:
+            how, fix = f"raised {described(error)}", "It must score any text that a model can write, or return None"
+        if self._on_error == "stop":
+            raise RewardError(
+                f"Reward {reward.name!r} {how}. {fix}. To go on without such scores, set on_reward_error to 'unscored'."
+            ) from error
+        return _Failed(how)

@@ -1,5 +1,7 @@
 """A completion while it is being written, and the rules that end it."""
 
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
@@ -25,12 +27,17 @@ class StopRule:
         # A token has at least one byte. One more is read, since some tokenizers drop the first one's leading space.
         self._tail = max((len(string.encode()) for string in settings.stop_strings), default=0) + 1
 
-    def finish_reason(self, token_ids: list[int]) -> FinishReason | None:
+    def finish_reason(self, token_ids: list[int], turn_start: int) -> FinishReason | None:
+        """Of the turn."""
+        settings, length = self._settings, len(token_ids)
         if token_ids[-1] in self._ids:
             return "stop"
-        if self._settings.stop_strings and self._end_of_stop_string(self._decode(token_ids[-self._tail :])):
+        tail = token_ids[max(length - self._tail, turn_start) :]
+        if settings.stop_strings and self._end_of_stop_string(self._decode(tail)):
             return "stop"
-        return "length" if len(token_ids) == self._settings.max_new_tokens else None
+        return (
+            "length" if length == settings.max_new_tokens or length - turn_start == settings.max_turn_tokens else None
+        )
 
     def text(self, token_ids: list[int]) -> str:
         """Special tokens stay, since answer tags may be among them. So does a stop string, but nothing after it."""
@@ -45,21 +52,38 @@ class StopRule:
         return self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Draft:
     prompt: Prompt
     random: Random  # its own stream, so that its draws do not depend on what else is in the batch
     stop: StopRule
     token_ids: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
+    finish_reason: FinishReason | None = None  # of the turn
+    turn_start: int = 0
+    waiting: bool = False  # for a reply, after which it may write another turn
 
     def append(self, token: int, logp: float) -> None:
         self.token_ids.append(token)
         self.logps.append(logp)
-        self.finish_reason = self.stop.finish_reason(self.token_ids)
+        self.finish_reason = self.stop.finish_reason(self.token_ids, self.turn_start)
+
+    def start_turn(self, after: list[int]) -> None:
+        """`after` are the tokens that others put before it."""
+        self.token_ids += after
+        self.logps += [math.nan] * len(after)
+        self.finish_reason, self.turn_start = None, len(self.token_ids)
 
     def rollout(self, policy_version: int) -> Rollout:
         assert self.finish_reason is not None
-        text = self.stop.text(self.token_ids)
+        text = self.stop.text(self.token_ids[self.turn_start :])
         return Rollout(tuple(self.token_ids), tuple(self.logps), text, self.finish_reason, policy_version)
+
+
+# Sends off the turns that have ended, and takes in the replies that have come. Returns once a draft can write, or
+# none is waiting.
+Exchange = Callable[[Sequence[Draft]], None]
+
+
+def no_exchange(_drafts: Sequence[Draft]) -> None:
+    """Each draft is a single turn."""

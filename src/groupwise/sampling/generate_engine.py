@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, PreTrainedModel
 
-from groupwise.sampling.draft import Draft
+from groupwise.sampling.draft import Draft, Exchange
 from groupwise.sampling.draw import extend
 from groupwise.sampling.settings import SamplingSettings
 
@@ -17,15 +17,16 @@ class GenerateEngine:
     model: PreTrainedModel
     bf16: bool = False
 
-    def __call__(self, groups: Sequence[list[Draft]], settings: SamplingSettings) -> None:
+    def __call__(self, groups: Sequence[list[Draft]], settings: SamplingSettings, exchange: Exchange) -> None:
         # `generate` fills every unset option from the checkpoint's config, so that has to be out of its sight.
         shipped = self.model.generation_config
         self.model.eval().generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
         try:
-            # One prompt at a time needs no padding, which recurrent layers would read.
             with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bf16):
-                for drafts in groups:
+                every = [draft for drafts in groups for draft in drafts]
+                while drafts := _next_with_one_context(groups):
                     self._complete(drafts, settings)
+                    exchange(every)
         finally:
             self.model.generation_config = shipped
 
@@ -40,11 +41,21 @@ class GenerateEngine:
         def finished(token_ids: Tensor, _logits: Tensor, **_: object) -> Tensor:
             return torch.tensor([draft.finish_reason is not None for draft in drafts], device=token_ids.device)
 
-        prompts = torch.tensor([draft.prompt.token_ids for draft in drafts], device=self.model.device)
+        prompts = torch.tensor(
+            [[*draft.prompt.token_ids, *draft.token_ids] for draft in drafts], device=self.model.device
+        )
         self.model.generate(
             input_ids=prompts,
             attention_mask=torch.ones_like(prompts),
-            max_new_tokens=settings.max_new_tokens,
+            max_new_tokens=settings.max_new_tokens - len(drafts[0].token_ids),
             logits_processor=[force_our_tokens],
             stopping_criteria=[finished],
         )
+
+
+def _next_with_one_context(groups: Sequence[list[Draft]]) -> list[Draft]:
+    """They need no padding, which recurrent layers would read."""
+    for drafts in groups:
+        if writing := [draft for draft in drafts if draft.finish_reason is None]:
+            return [draft for draft in writing if draft.token_ids == writing[0].token_ids]
+    return []

@@ -7,12 +7,14 @@ from random import Random
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from groupwise.sampling.draft import Draft, StopRule
+from groupwise.sampling.draft import Draft, Exchange, StopRule, no_exchange
+from groupwise.sampling.episode import Agent
+from groupwise.sampling.episodes import Episodes
 from groupwise.sampling.settings import SamplingSettings
 from groupwise.types import Group, Prompt
 
 # Writes every draft of every group to its end.
-Engine = Callable[[Sequence[list[Draft]], SamplingSettings], None]
+Engine = Callable[[Sequence[list[Draft]], SamplingSettings, Exchange], None]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Sampler:
     engine: Engine
     tokenizer: PreTrainedTokenizerBase
     stop_ids: set[int]
+    agent: Agent | None = None  # makes each rollout an episode
 
     def sample(
         self, prompts: Sequence[Prompt], group_size: int, settings: SamplingSettings, *, seed: str, policy_version: int
@@ -30,9 +33,23 @@ class Sampler:
             [Draft(prompt, Random(f"{seed}/{row}/{member}"), stop) for member in range(group_size)]
             for row, prompt in enumerate(prompts)
         ]
+        if self.agent is not None:
+            return self._play(self.agent, groups, settings, seed, policy_version)
         with torch.no_grad():
-            self.engine(groups, settings)
+            self.engine(groups, settings, no_exchange)
         return [
             Group(prompt, tuple(draft.rollout(policy_version) for draft in drafts))
             for prompt, drafts in zip(prompts, groups, strict=True)
         ]
+
+    def _play(
+        self, agent: Agent, groups: list[list[Draft]], settings: SamplingSettings, seed: str, policy_version: int
+    ) -> list[Group]:
+        played, at_once = [], max(agent.most_episodes // len(groups[0]), 1)
+        seeds = [Random(f"{seed}/{row}/environment").getrandbits(31) for row in range(len(groups))]
+        for start in range(0, len(groups), at_once):
+            part = slice(start, start + at_once)
+            with Episodes(agent, groups[part], settings, self.stop_ids) as episodes, torch.no_grad():
+                self.engine(episodes.open(seeds[part]), settings, episodes.exchange)
+            played += episodes.groups(policy_version)
+        return played

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from groupwise.checks import Checked, each, number, option, text, whole
+from groupwise.checks import Checked, each, number, option, optional, text, whole
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +15,11 @@ class SamplingSettings(Checked):
     repetition_penalty: float = option(1.0, number(above=0))
     stop_token_ids: tuple[int, ...] = option((), each(whole(at_least=0)))
     stop_strings: tuple[str, ...] = option((), each(text))
+    max_turns: int = option(8, whole(at_least=1))
+    max_turn_tokens: int | None = option(None, optional(whole(at_least=1)))
+    episode_timeout: float = option(
+        300.0, number(above=0, at_most=1e6)
+    )  # seconds that one may spend in tools and environment
 
     @property
     def active_filters(self) -> list[str]:

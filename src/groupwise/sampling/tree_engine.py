@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from groupwise.sampling.draft import Draft
+from groupwise.sampling.draft import Draft, Exchange
 from groupwise.sampling.draw import extend
 from groupwise.sampling.settings import SamplingSettings
 
 _MAX_ROWS = 256  # bounds the rows x vocabulary tensors of one step
+_MAX_REPLY_TOKENS = 512  # that one step takes in
 
 
 class Decoding(Protocol):
@@ -19,11 +20,16 @@ class Decoding(Protocol):
 
     logits: Tensor  # (branches, vocabulary)
 
-    def advance(self, parents: Sequence[int], tokens: Sequence[int]) -> None: ...
+    def advance(self, parents: Sequence[int], runs: Sequence[Sequence[int]]) -> None: ...
 
 
 # From prompts, the most branches of each, and the most steps.
 Decode = Callable[[Sequence[tuple[int, ...]], Sequence[int], int], Decoding]
+
+
+class _Branch(NamedTuple):
+    drafts: list[Draft]
+    cached: int  # tokens that they have in common, and that the model has seen
 
 
 @dataclass(frozen=True)
@@ -31,25 +37,27 @@ class TreeEngine:
     decoder: Callable[[], AbstractContextManager[Decode]]
     cache_tokens: int
 
-    def __call__(self, groups: Sequence[list[Draft]], settings: SamplingSettings) -> None:
+    def __call__(self, groups: Sequence[list[Draft]], settings: SamplingSettings, exchange: Exchange) -> None:
         with self.decoder() as decode:
             for wave in self._waves(groups, settings.max_new_tokens):
-                self._complete(decode, wave, settings)
+                self._complete(decode, wave, settings, exchange)
 
-    def _complete(self, decode: Decode, branches: list[list[Draft]], settings: SamplingSettings) -> None:
-        prompts = [drafts[0].prompt.token_ids for drafts in branches]
-        decoding = decode(prompts, [len(drafts) for drafts in branches], settings.max_new_tokens - 1)
+    def _complete(
+        self, decode: Decode, wave: list[list[Draft]], settings: SamplingSettings, exchange: Exchange
+    ) -> None:
+        prompts = [drafts[0].prompt.token_ids for drafts in wave]
+        decoding = decode(prompts, [len(drafts) for drafts in wave], settings.max_new_tokens - 1)
+        branches = computed = [_Branch(drafts, 0) for drafts in wave]
         while True:
-            extend(branches, decoding.logits, settings)
-            children: dict[tuple[int, int], list[Draft]] = {}
-            for parent, drafts in enumerate(branches):
-                for draft in drafts:
-                    if draft.finish_reason is None:
-                        children.setdefault((parent, draft.token_ids[-1]), []).append(draft)
-            if not children:
+            _draw(computed, decoding.logits, settings)
+            exchange([draft for branch in branches for draft in branch.drafts])
+            if not (children := _children(branches)):
                 return
-            decoding.advance([parent for parent, _ in children], [token for _, token in children])
-            branches = list(children.values())
+            decoding.advance([parent for parent, _ in children], [run for _, run in children])
+            branches = [
+                _Branch(drafts, branches[parent].cached + len(run)) for (parent, run), drafts in children.items()
+            ]
+            computed = [branch for branch, (_, run) in zip(branches, children, strict=True) if run]
 
     def _waves(self, groups: Sequence[list[Draft]], max_new_tokens: int) -> Iterator[list[list[Draft]]]:
         """As many groups at a time as fit the cache at full length. A group that is too large comes in parts."""
@@ -66,3 +74,23 @@ class TreeEngine:
             wave.append(drafts)
         if wave:
             yield wave
+
+
+def _draw(branches: list[_Branch], logits: Tensor, settings: SamplingSettings) -> None:
+    """For the drafts whose tokens the model has all seen. The others are still taking in a long reply."""
+    ready = [[draft for draft in drafts if len(draft.token_ids) == cached] for drafts, cached in branches]
+    if rows := [row for row, drafts in enumerate(ready) if drafts]:
+        extend([ready[row] for row in rows], logits if len(rows) == len(ready) else logits[rows], settings)
+
+
+def _children(branches: list[_Branch]) -> dict[tuple[int, tuple[int, ...]], list[Draft]]:
+    """The drafts that go on, by their parent and the tokens that they take next. One that waits takes none."""
+    children: dict[tuple[int, tuple[int, ...]], list[Draft]] = {}
+    taking_replies = sum(len(d.token_ids) - cached > 1 for drafts, cached in branches for d in drafts if not d.waiting)
+    longest = max(_MAX_REPLY_TOKENS // max(taking_replies, 1), 1)
+    for parent, (drafts, cached) in enumerate(branches):
+        for draft in drafts:
+            if draft.waiting or draft.finish_reason is None:
+                run = () if draft.waiting else tuple(draft.token_ids[cached : cached + longest])
+                children.setdefault((parent, run), []).append(draft)
+    return children

@@ -1,7 +1,7 @@
-"""A rollout batch as tensors, and how it is shared out among updates."""
+"""A batch as tensors, and how it is shared out among updates."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -9,35 +9,51 @@ from torch.nn.utils.rnn import pad_sequence
 
 from groupwise.objective.objective import Objective
 from groupwise.policy.policies import Row
-from groupwise.types import Group
+from groupwise.types import Example, Group, Scores
+
+
+@dataclass(frozen=True, slots=True)
+class Collected:
+    """A batch, sampled or stored."""
+
+    examples: list[Example]
+    group_ids: list[int]
+    scores: Scores  # with no reward at all, the batch is supervised
+    tokens: int
+    consume: Callable[[], dict[str, float]]  # moves the data on, and returns the batch's metrics
+    groups: Sequence[Group] = ()  # if it was sampled
+    times: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
 class Batch:
-    """Tensors are (rows, longest completion), on the CPU."""
+    """Tensors are (rows, most trained tokens in a row), on the CPU. Tokens that are only attended to have no column."""
 
     rows: list[Row]
     group_ids: list[int]
-    written: Tensor  # the tokens that the policy wrote
+    trained: Tensor  # the tokens that the masking strategy picks
     mask: Tensor  # those of them that are in the loss
     sampling_logps: Tensor
     old_logps: Tensor  # NaN in a row until it is known, and then fixed
-    advantages: Tensor  # (rows,); NaN until the batch is scored
+    advantages: Tensor  # (rows,), or per token; NaN until the batch is scored
+    turn_ids: Tensor
+    turn_rewards: list[tuple[float | None, ...]]
     ref_logps: Tensor | None = None
 
     @classmethod
-    def of(cls, groups: Sequence[Group], objective: Objective) -> "Batch":
-        rollouts = [rollout for group in groups for rollout in group.rollouts]
-        logps = pad_sequence([torch.tensor(each.logps, dtype=torch.float64) for each in rollouts], batch_first=True)
-        written = torch.arange(logps.shape[1]) < torch.tensor([[len(each.token_ids)] for each in rollouts])
+    def of(cls, examples: Sequence[Example], group_ids: list[int], objective: Objective) -> "Batch":
+        logps = pad_sequence([torch.tensor(each.logps, dtype=torch.float64) for each in examples], batch_first=True)
+        turn_ids = pad_sequence([torch.tensor(each.turn_ids) for each in examples], batch_first=True, padding_value=-1)
         return cls(
-            rows=[Row(group.prompt.token_ids, each.token_ids) for group in groups for each in group.rollouts],
-            group_ids=[number for number, group in enumerate(groups) for _ in group.rollouts],
-            written=written,
-            mask=objective.loss_mask(written, torch.tensor([each.truncated for each in rollouts])),
+            rows=[_row(each) for each in examples],
+            group_ids=group_ids,
+            trained=turn_ids >= 0,
+            mask=objective.loss_mask(turn_ids >= 0, torch.tensor([each.truncated for each in examples])),
             sampling_logps=logps,
             old_logps=torch.full_like(logps, torch.nan),
-            advantages=torch.full((len(rollouts),), torch.nan),
+            advantages=torch.full((len(examples),), torch.nan),
+            turn_ids=turn_ids,
+            turn_rewards=[each.turn_rewards for each in examples],
         )
 
     def live(self, rows: Sequence[int]) -> list[int]:
@@ -47,3 +63,10 @@ class Batch:
         """The rows of each update. Shares are consecutive, so a group stays whole wherever the counts allow."""
         parts = torch.arange(len(self.rows)).tensor_split(min(shares, len(self.rows)))
         return [part.tolist() for part in parts] * passes
+
+
+def _row(example: Example) -> Row:
+    """Nothing after the last trained token is computed."""
+    end = example.trained[-1] + 1
+    start = min(example.prompt_length, end - 1)
+    return Row(example.token_ids[:start], example.token_ids[start:end], example.trained)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from groupwise.checks import flag, mapping, number, one_of, option, optional, text, whole
+from groupwise.data.masking import STRATEGIES
 from groupwise.data.template import columns_in
 from groupwise.errors import GroupwiseError
 from groupwise.objective.objective import option_names
@@ -16,6 +17,7 @@ _TRL_NAMES = {
     "num_generations": "group_size",
     "max_completion_length": "max_new_tokens",
     "max_steps": "steps",
+    "max_tool_calling_iterations": "max_turns",
     "num_train_epochs": "steps",
     "per_device_train_batch_size": "prompts_per_batch for the batch, and token_budget for memory",
     "gradient_accumulation_steps": "prompts_per_batch for the batch, and token_budget for memory",
@@ -40,6 +42,8 @@ class TrainConfig(SamplingSettings):
     steps_per_generation: int = option(1, whole(at_least=1))  # updates that share out one rollout batch
     num_iterations: int = option(1, whole(at_least=1))  # passes over it
     resample_rounds: int = option(0, whole(at_least=0))  # in which tied groups are replaced
+    masking_strategy: str | None = option(None, optional(one_of(STRATEGIES)))  # None: what the policy wrote
+    per_turn_advantages: bool = option(False, flag)
     seed: int = option(0, whole(at_least=0))
 
     learning_rate: float = option(1e-6, number(at_least=0))
@@ -59,6 +63,8 @@ class TrainConfig(SamplingSettings):
     max_prompt_length: int | None = option(None, optional(whole(at_least=1)))
     shuffle_dataset: bool | None = option(None, optional(flag))  # None: all but streams
     check_rewards: bool = option(True, flag)
+    on_reward_error: str = option("stop", one_of(("stop", "unscored")))
+    reward_timeout: float | None = option(600.0, optional(number(above=0, at_most=1e6)))  # seconds for one call
 
     token_budget: int | None = option(None, optional(whole(at_least=1)))  # None: to fit the device
     gradient_checkpointing: bool | None = option(None, optional(flag))  # None: when a group needs it

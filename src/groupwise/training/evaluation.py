@@ -5,7 +5,6 @@ from math import comb
 from statistics import fmean
 
 from groupwise.objective.advantages import compute_advantages
-from groupwise.reporting.lengths import length_metrics
 from groupwise.types import Group, Scores
 
 
@@ -31,4 +30,4 @@ def summarise(
     succeeded = [reward is not None and reward >= threshold - 1e-9 for reward in judged]
     counts = [sum(succeeded[start : start + samples]) for start in range(0, len(succeeded), samples)]
     passes = {f"pass@{k}": fmean(pass_at(k, samples=samples, successes=n) for n in counts) for k in (1, samples)}
-    return {"reward": weighed.metrics["reward"]} | passes | weighed.metrics | length_metrics(groups)
+    return {"reward": weighed.metrics["reward"]} | passes | weighed.metrics

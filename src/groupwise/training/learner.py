@@ -6,10 +6,8 @@ from copy import deepcopy
 import torch
 from torch import Tensor
 
-from groupwise.objective.advantages import Advantages
 from groupwise.objective.loss import Loss
 from groupwise.objective.objective import Objective
-from groupwise.objective.options import LossOptions
 from groupwise.objective.plan import Plan
 from groupwise.objective.stats import Stats
 from groupwise.objective.surrogates import SURROGATES
@@ -18,27 +16,28 @@ from groupwise.policy.policies import Policy
 from groupwise.training.batch import Batch
 from groupwise.training.config import TrainConfig
 from groupwise.training.optimizer import Optimizer
+from groupwise.training.weighing import advantages_of
 from groupwise.types import Scores
 
 
 class Learner:
     def __init__(self, policy: Policy, objective: Objective, config: TrainConfig, budget: TokenBudget) -> None:
         self._policy, self._objective, self._config, self._budget = policy, objective, config, budget
-        self._options = LossOptions(**{name: objective.options[name] for name in LossOptions.names()})
+        self._options = objective._loss
         self._optimizer = Optimizer(policy.model, config)
         self._controller = objective.entropy_controller()
         self.reference = deepcopy(policy) if self._options.beta > 0 else None
         if self.reference is not None:
             self.reference.model.requires_grad_(False).zero_grad()
 
-    def prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> Advantages:
+    def prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> None:
         """Fix what all of the batch's `updates` share: advantages, and old and reference log-probs."""
-        return self._budget.within(lambda: self._prepare(batch, scores, updates))
+        self._budget.within(lambda: self._prepare(batch, scores, updates))
 
     def update(self, batch: Batch, rows: list[int]) -> dict[str, float]:
         """One optimizer step on `rows`, and its metrics."""
         live, scored = batch.live(rows), self._rows_to_score(batch, rows)
-        trained = [row for row in scored if batch.advantages[row] != 0] if self._zero_advantage_is_inert else scored
+        trained = [row for row in scored if batch.advantages[row].any()] if self._zero_advantage_is_inert else scored
         watched = sorted(set(scored) - set(trained))
         # An attempt that fails must not fix old log-probs: in other micro-batches they round differently.
         known = batch.old_logps
@@ -52,7 +51,7 @@ class Learner:
         skipped = {"frac_rows_skipped": (len(live) - len(trained)) / max(len(live), 1)}
         return stats.metrics | self._optimizer.step() | skipped
 
-    def _prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> Advantages:
+    def _prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> None:
         used = sorted({row for rows in updates for row in rows})
         kl = None
         if self._options.use_kl_in_reward:
@@ -63,9 +62,8 @@ class Learner:
                 self.reference, batch, batch.live(used) if self._options.kl_in_loss else used
             )[0]
             if self._options.use_kl_in_reward:
-                kl = torch.where(batch.written, batch.old_logps - batch.ref_logps, 0).sum(1)
-        weighed = self._objective.advantages(scores.rows(), batch.group_ids, names=list(scores.by_reward), kl=kl)
-        batch.advantages = weighed.advantages
+                kl = torch.where(batch.trained, batch.old_logps - batch.ref_logps, 0).sum(1)
+        batch.advantages = advantages_of(batch, scores, self._objective, kl, per_turn=self._config.per_turn_advantages)
 
         # The first update's own forward pass gives the old log-probs of its rows, and so a ratio of exactly 1.
         if kl is not None:
@@ -73,7 +71,6 @@ class Learner:
         else:
             later = self._rows_to_score(batch, sorted(set(used) - set(updates[0])))
             batch.old_logps = self._measure(self._policy, batch, later)[0]
-        return weighed
 
     def _accumulate(self, batch: Batch, rows: list[int], trained: list[int], watched: list[int]) -> Stats:
         """Add up the gradient of the `trained` rows. `watched` rows have none, but their entropies count."""
@@ -105,7 +102,7 @@ class Learner:
         return self._objective(
             logps=logps,
             mask=batch.mask[part, columns],
-            advantages=batch.advantages[part],
+            advantages=batch.advantages[part] if batch.advantages.ndim == 1 else batch.advantages[part, columns],
             old_logps=old_logps,
             ref_logps=None if batch.ref_logps is None else batch.ref_logps[part, columns],
             entropies=entropies,
@@ -141,7 +138,7 @@ class Learner:
         needs_all_entropies = self._options.filters_by_entropy or self._options.use_adaptive_entropy
         if needs_all_entropies or not self._zero_advantage_is_inert:
             return batch.live(rows)
-        return [row for row in batch.live(rows) if batch.advantages[row] != 0]
+        return [row for row in batch.live(rows) if batch.advantages[row].any()]
 
     @property
     def _zero_advantage_is_inert(self) -> bool:

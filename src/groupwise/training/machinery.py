@@ -15,6 +15,7 @@ from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
 from groupwise.policy.probe import choose_policy
 from groupwise.policy.speedups import BF16, offered, sped_up
 from groupwise.sampling.draft import declared_stop_ids
+from groupwise.sampling.episode import Agent
 from groupwise.sampling.generate_engine import GenerateEngine
 from groupwise.sampling.sampler import Engine, Sampler
 from groupwise.sampling.tree_engine import TreeEngine
@@ -49,14 +50,16 @@ def make_policy(
     return policy
 
 
-def make_sampler(policy: Policy, tokenizer: PreTrainedTokenizerBase, budget: TokenBudget) -> Sampler:
+def make_sampler(
+    policy: Policy, tokenizer: PreTrainedTokenizerBase, budget: TokenBudget, agent: Agent | None = None
+) -> Sampler:
     """For the budget as it is now. The cache takes the memory that activations take in the update."""
     engine: Engine = GenerateEngine(policy.model, policy.bf16)
     if isinstance(policy, TreePolicy):
         engine = TreeEngine(
             partial(policy.decoder, budget.passing_tokens), budget.bytes // policy.cache_bytes_per_token
         )
-    return Sampler(engine, tokenizer, declared_stop_ids(policy.model, tokenizer))
+    return Sampler(engine, tokenizer, declared_stop_ids(policy.model, tokenizer), agent)
 
 
 def _compiles(policy: Policy, config: TrainConfig) -> bool:

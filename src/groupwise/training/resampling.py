@@ -10,7 +10,7 @@ from groupwise.types import Group, Scores
 
 
 @dataclass(frozen=True, slots=True)
-class Scored:
+class ScoredGroups:
     groups: list[Group]
     scores: Scores
 
@@ -23,17 +23,17 @@ class Scored:
         totals = self.weighed(reward_weights).rewards.view(len(self.groups), -1)
         return [len(group[~group.isnan()].unique()) < 2 for group in totals]
 
-    def select(self, numbers: Sequence[int]) -> "Scored":
+    def select(self, numbers: Sequence[int]) -> "ScoredGroups":
         size = len(self.groups[0].rollouts)
         rows = [number * size + member for number in numbers for member in range(size)]
         by_reward, extras = (
             {name: [values[row] for row in rows] for name, values in columns.items()}
             for columns in (self.scores.by_reward, self.scores.extras)
         )
-        return Scored([self.groups[number] for number in numbers], Scores(by_reward, extras, self.scores.metrics))
+        return ScoredGroups([self.groups[number] for number in numbers], Scores(by_reward, extras, self.scores.metrics))
 
     @classmethod
-    def joined(cls, parts: Sequence["Scored"]) -> "Scored":
+    def joined(cls, parts: Sequence["ScoredGroups"]) -> "ScoredGroups":
         """A reward need not log the same things in every call."""
         every = [part.scores for part in parts]
         by_reward = {name: [value for each in every for value in each.by_reward[name]] for name in every[0].by_reward}
@@ -45,12 +45,15 @@ class Scored:
             name: fmean(each.metrics[name] for each in every if name in each.metrics)
             for name in dict.fromkeys(name for each in every for name in each.metrics)
         }
-        return cls([group for part in parts for group in part.groups], Scores(by_reward, extras, metrics))
+        return cls(
+            [group for part in parts for group in part.groups],
+            Scores(by_reward, extras, metrics, sum(each.failed for each in every)),
+        )
 
 
 def with_ties_replaced(
-    first: Scored, draw: Callable[[int], Scored | None], rounds: int, reward_weights: Sequence[float] | None
-) -> tuple[Scored, Scored]:
+    first: ScoredGroups, draw: Callable[[int], ScoredGroups | None], rounds: int, reward_weights: Sequence[float] | None
+) -> tuple[ScoredGroups, ScoredGroups]:
     """The batch to train on, and all that was sampled. `draw` gives that many new groups, while the data lasts."""
     if not rounds:
         return first, first
@@ -68,5 +71,5 @@ def with_ties_replaced(
             f"Every group of a batch had equal rewards, and so did all that replaced them (resample_rounds={rounds}), "
             "so it teaches nothing. Check that the reward tells completions apart, or raise group_size."
         )
-    sampled = Scored.joined(parts)
+    sampled = ScoredGroups.joined(parts)
     return sampled.select(kept), sampled

@@ -1,0 +1,122 @@
+"""What a recipe names: files, sources, built-in rewards, and users' own code as FILE.py:NAME."""
+
+import inspect
+import re
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache, partial
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+from typing import Any
+
+from groupwise import rewards as built_in
+from groupwise.calling import described
+from groupwise.checks import mapping, text
+from groupwise.cli.yaml_text import key_name
+from groupwise.data.source import Source
+from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.sampling.open_env import OpenEnv
+
+_CODE = re.compile(r".+\.py:[\w.]+", re.IGNORECASE)
+
+
+def section(name: str, value: Any) -> dict[str, Any]:
+    return {key_name(key): item for key, item in mapping(name, {} if value is None else value).items()}
+
+
+def located(name: str, folder: Path) -> str:
+    return str(folder / name) if (folder / name).exists() else name
+
+
+def data(key: str, value: Any, folder: Path) -> Any:
+    """A file, FILE.py:NAME, a source's keys, or a list of these to mix."""
+    if isinstance(value, list):
+        return [each if isinstance(each, Source) else Source(each) for each in (data(key, v, folder) for v in value)]
+    if isinstance(value, Mapping):
+        keys = section(key, value)
+        return _made(key, Source, keys | ({"data": data(key, keys["data"], folder)} if "data" in keys else {}))
+    if not _CODE.fullmatch(text(key, value)):
+        return located(value, folder)
+    rows = _defined(value, folder)
+    return _made(value, rows, {}) if inspect.isroutine(rows) else rows
+
+
+def functions(key: str, value: Any, folder: Path) -> list[Callable[..., Any]]:
+    return [function(key, each, folder) for each in (value if isinstance(value, list) else [value])]
+
+
+def function(key: str, value: Any, folder: Path) -> Callable[..., Any]:
+    """`name`, or `name: settings`."""
+    if isinstance(value, Mapping) and len(value) != 1:
+        raise GroupwiseError(
+            f"Each of {key} is a name, or one name with its settings indented below it, not {value!r}."
+        )
+    name, settings = next(iter(value.items())) if isinstance(value, Mapping) else (value, None)
+    known = {
+        "rewards": {each: getattr(built_in, each) for each in built_in.__all__},
+        "environment": {"openenv": OpenEnv},
+    }
+    offered = known.get(key, {})
+    if ":" in text(f"Each of {key}", name):
+        found = _defined(name, folder)
+    elif (found := offered.get(key_name(name))) is None:
+        raise unknown_name(key.removesuffix("s"), name, [*offered, "FILE.py:FUNCTION"])
+
+    if found is OpenEnv or getattr(found, "makes_a_reward", False):
+        first = next(iter(inspect.signature(found).parameters))
+        keys = section(name, settings) if isinstance(settings, Mapping | None) else {first: settings}
+        for each in keys.keys() & ({"action", "observation"} if found is OpenEnv else set()):
+            keys[each] = _defined(keys[each], folder) if _CODE.fullmatch(text(each, keys[each])) else keys[each]
+        if found is built_in.reward_model and isinstance(keys.get("model"), str):
+            keys["model"] = located(keys["model"], folder)
+        return _made(name, found, keys)
+    if settings is None or not callable(found):
+        return found
+    _check_keys(name, inspect.signature(found).bind_partial, found, keys := mapping(name, settings))
+    return partial(found, **keys)
+
+
+def _made(name: str, maker: Callable[..., Any], keys: Mapping[str, Any]) -> Any:
+    _check_keys(name, inspect.signature(maker).bind, maker, keys)
+    try:
+        return maker(**keys)
+    except GroupwiseError:
+        raise
+    except Exception as error:
+        raise GroupwiseError(f"{name} raised {described(error)}.") from error
+
+
+def _check_keys(name: str, bind: Callable[..., Any], target: Callable[..., Any], keys: Mapping[str, Any]) -> None:
+    try:
+        bind(**keys)
+    except TypeError as error:
+        raise GroupwiseError(
+            f"{name}: {error}. Its keys are: {', '.join(inspect.signature(target).parameters)}."
+        ) from error
+
+
+def _defined(name: str, folder: Path) -> Any:
+    file, _, dotted = name.rpartition(":")
+    path = Path(located(file, folder)).expanduser()
+    if not path.is_file():
+        raise GroupwiseError(f"There is no file {file!r} for {name!r}, in {folder.absolute()} or here.")
+    found = _run_file(path.resolve())
+    for part in dotted.split("."):
+        if part not in dir(found):
+            raise unknown_name(f"name in {file}:", part, [each for each in dir(found) if not each.startswith("_")])
+        found = getattr(found, part)
+    return found
+
+
+@cache
+def _run_file(path: Path) -> Any:
+    sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
+    spec = spec_from_file_location(f"groupwise_recipe_{path.stem}", path)
+    if spec is None or spec.loader is None:
+        raise GroupwiseError(f"{path.name} is not a Python file. Your own code is named as FILE.py:NAME.")
+    module = sys.modules[spec.name] = module_from_spec(spec)
+    try:
+        spec.loader.exec_module(module)
+    except Exception as error:
+        raise GroupwiseError(f"Running {path.name} raised {type(error).__name__}: {error}") from error
+    return module

@@ -1,0 +1,134 @@
+"""A stored row as conversations to train on: messages, a prompt and its completion, bare tokens or saved rollouts."""
+
+import json
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from groupwise.data.chat import Chat
+from groupwise.data.masking import Marked, marked_history, marked_tokens, rollout_example, spans_in_prompt
+from groupwise.data.messages import is_chat, tidied
+from groupwise.data.prompts import PromptEncoder
+from groupwise.errors import GroupwiseError
+from groupwise.types import Example, Prompt, Rollout, Turn, find_column
+
+
+@dataclass(frozen=True, slots=True)
+class Conversation:
+    source: str
+    example: Example
+    group: Hashable
+    rewards: Mapping[str, float | None]  # empty if its row has no such column
+
+
+def conversations_in(
+    source: str, row: Mapping[str, Any], encode: PromptEncoder, strategy: str | None
+) -> list[Conversation]:
+    if "rollouts" in row and "prompt_ids" in row:
+        try:
+            return _saved_rollouts(source, row, encode.chat, strategy)
+        except (KeyError, TypeError, IndexError, OverflowError) as error:
+            raise GroupwiseError(f"{source} is not a line of a run's rollouts.jsonl: {error!r}.") from error
+
+    marked, own = _marked(source, row, encode)
+    places = marked.places(strategy or own)
+    if strategy is None and find_column(row, "completion"):
+        places = [place for place in places if place >= (marked.prompt_length or 0)]
+    if not places:
+        raise GroupwiseError(f"{source} has no token to train on. It needs a turn of the assistant's.")
+    start = places[0] if marked.prompt_length is None else marked.prompt_length
+    example = Example(tuple(marked.token_ids), start, tuple(places), (math.nan,) * len(places), (0,) * len(places))
+    group = example.token_ids[:start] if (label := _cell(row, "group")) is None else str(label).strip()
+    rewards = {"reward": _reward(source, _cell(row, "reward"))} if find_column(row, "reward") else {}
+    return [Conversation(source, example, group, rewards)]
+
+
+def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple[Marked, str]:
+    """With the strategy that applies if none is set."""
+    if (token_ids := _cell(row, "input_ids")) is not None:
+        flags = _cell(row, "assistant_mask")
+        if not isinstance(token_ids, list) or any(type(token) is not int or token < 0 for token in token_ids):
+            raise GroupwiseError(f"{source}: input_ids must be a list of token ids.")
+        return marked_tokens(source, token_ids, _cell(row, "prompt_length"), flags), "sft" if flags is None else "rlhf"
+
+    messages, completion, chat = _cell(row, "messages"), _cell(row, "completion"), _chat(source, row, encode.chat)
+    if messages is not None:
+        return marked_history(chat, source, encode.messages(source, _checked(source, "messages", messages))), "rlhf"
+    if completion is None:
+        raise GroupwiseError(
+            f"{source} needs 'messages', or a prompt and a 'completion', or 'input_ids'. "
+            f"It has: {', '.join(map(str, row)) or 'none'}."
+        )
+    content = encode.content(source, row)[1]
+    if isinstance(content, str) and encode.is_plain(content) and isinstance(completion, str):
+        prompt_ids, end = encode.plain(source, content), encode.tokenizer.eos_token_id
+        token_ids = [*prompt_ids, *chat.encode(source, completion)["input_ids"], *([] if end is None else [end])]
+        return Marked(source, token_ids, len(prompt_ids), [(len(prompt_ids), len(token_ids))]), "rlhf"
+    prompt = encode.messages(source, content)
+    turns = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
+    history = [*prompt, *tidied(source, _checked(source, "completion", turns))]
+    return marked_history(chat, source, history, len(prompt)), "rlhf"
+
+
+def _saved_rollouts(source: str, row: Mapping[str, Any], chat: Chat, strategy: str | None) -> list[Conversation]:
+    prompt = Prompt(source, row["prompt"], tuple(row["prompt_ids"]), {}, tuple(row.get("prompt_messages", ())))
+    in_prompt = spans_in_prompt(chat, prompt) if strategy == "rlhf" else []
+    conversations = []
+    for saved in row["rollouts"]:
+        token_ids, turns = tuple(saved["completion_ids"]), saved.get("turns", ())
+        rollout = Rollout(
+            token_ids,
+            tuple(math.nan if logp is None else logp for logp in saved["logps"]),
+            saved["completion"],
+            saved["finish_reason"],
+            row["policy_version"],
+            tuple(Turn((turn["start"], turn["stop"]), turn["reward"]) for turn in turns),
+        )
+        last_turn = list(token_ids[slice(*rollout.written[-1])])
+        decodings = (
+            chat.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in (last_turn, last_turn[:-1])
+        )
+        if not any(text.startswith(rollout.text) for text in decodings):
+            raise GroupwiseError(
+                f"{source}: these token ids do not spell their completion, so another tokenizer made them or the text "
+                "was edited. Use the run's own tokenizer, or save the rows with 'prompt' and 'completion' as text."
+            )
+        rewards = {name: _reward(source, value) for name, value in saved["rewards"].items()}
+        example = rollout_example(prompt.token_ids, rollout, strategy, in_prompt)
+        conversations.append(Conversation(source, example, source, rewards))
+    return conversations
+
+
+def _cell(row: Mapping[str, Any], name: str) -> Any:
+    return None if (column := find_column(row, name)) is None else row[column]
+
+
+def _checked(source: str, name: str, messages: Any) -> Sequence:
+    if not is_chat(messages):
+        raise GroupwiseError(
+            f"{source}: {name!r} must be a list of messages with a role and content each, not {messages!r:.80}."
+        )
+    return messages
+
+
+def _chat(source: str, row: Mapping[str, Any], chat: Chat) -> Chat:
+    """With the row's own tools, if it lists any."""
+    if not (tools := _cell(row, "tools")):
+        return chat
+    try:
+        return replace(chat, tools=[dict(tool) for tool in (json.loads(tools) if isinstance(tools, str) else tools)])
+    except (TypeError, ValueError) as error:
+        raise GroupwiseError(f"{source}: 'tools' must be a list of JSON schemas, not {tools!r:.80}.") from error
+
+
+def _reward(source: str, value: Any) -> float | None:
+    if value is None or (isinstance(value, str) and not value.strip()):
+        return None
+    try:
+        reward = float(value)
+    except (TypeError, ValueError):
+        reward = math.inf
+    if math.isinf(reward):
+        raise GroupwiseError(f"{source}: a reward must be a finite number such as 0.5, or empty, not {value!r:.60}.")
+    return None if math.isnan(reward) else reward

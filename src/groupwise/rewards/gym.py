@@ -1,0 +1,79 @@
+"""A reasoning-gym task as data and reward."""
+
+import ast
+import inspect
+import re
+from functools import cached_property
+from typing import Any
+
+from groupwise.checks import whole
+from groupwise.errors import GroupwiseError, optional_package, unknown_name
+from groupwise.rewards.text import final_answer
+
+# Item i comes from seed + i, so neighbouring seeds would share nearly all their items.
+_SEED_STRIDE = 1_000_000
+_EVALUATES = re.compile(r"(?<!literal_)\b(eval|exec|parse_expr|sympify)\(|\bsympy\b")
+_FUNCTIONS = "sin|cos|tan|cot|sec|csc|asin|acos|atan|sinh|cosh|tanh|exp|log|ln|sqrt|Abs|pi"
+_ARITHMETIC = re.compile(rf"(?:\d++(?:\.\d++)?|(?:{_FUNCTIONS}|[A-Za-z_])(?!\w)|[-+*/^=(),\[\]\s])*+")
+
+
+class ReasoningGym:
+    """Use `train` and `test` as data, and `correct` as the reward. `options` are the task's own."""
+
+    def __init__(
+        self, task: str, *, train_size: int = 1000, test_size: int = 100, seed: int = 0, **options: Any
+    ) -> None:
+        gym = optional_package("reasoning_gym", "reasoning-gym")
+        # The composite task would hide which scorer runs. Several Sources do its job.
+        if task not in (tasks := sorted(set(gym.factory.DATASETS) - {"composite"})):
+            raise unknown_name("reasoning-gym task", task, tasks)
+        sizes = whole(at_least=1)("train_size", train_size), whole(at_least=1)("test_size", test_size)
+        if max(sizes) > _SEED_STRIDE:
+            raise GroupwiseError(f"train_size and test_size may be {_SEED_STRIDE:,} at most.")
+        self._task, base = task, 2 * whole(at_least=0)("seed", seed) * _SEED_STRIDE
+        try:
+            self._train, self._test = (
+                gym.create_dataset(task, size=size, seed=base + number * _SEED_STRIDE, **options)
+                for number, size in enumerate(sizes)
+            )
+        except (AssertionError, TypeError, ValueError) as error:
+            raise GroupwiseError(f"reasoning-gym refuses these options for {task}: {error}") from error
+        self._evaluates = bool(_EVALUATES.search(inspect.getsource(inspect.getmodule(type(self._train)))))  # type: ignore[arg-type]
+
+    @cached_property
+    def test(self) -> list[dict[str, Any]]:
+        return [self._row(entry) for entry in self._test]
+
+    @cached_property
+    def train(self) -> list[dict[str, Any]]:
+        """Without the test's questions, which a small task repeats under any seed."""
+        held_out = {row["prompt"] for row in self.test}
+        if not (rows := [self._row(entry) for entry in self._train if entry["question"] not in held_out]):
+            raise GroupwiseError(f"Every question of {self._task} is among the test's. Lower test_size.")
+        return rows
+
+    def correct(self, completion: str, task: str | None = None, entry: Any = None) -> float | None:
+        """1 for a full score and else 0: partial credit goes to texts that merely hold the answer, or any answer."""
+        if entry is None or task != self._task:
+            return None  # a row of another source
+        answer = final_answer(completion)
+        if answer == entry["answer"]:
+            return 1.0
+        if self._evaluates and not _is_inert(answer):
+            return 0.0
+        try:
+            return float(self._train.score_answer(answer, entry) >= 1)
+        except Exception:  # some scorers take the answer's form for granted
+            return 0.0
+
+    def _row(self, entry: dict[str, Any]) -> dict[str, Any]:
+        return {"prompt": entry["question"], "answer": entry["answer"], "task": self._task, "entry": entry}
+
+
+def _is_inert(answer: str) -> bool:
+    """Some scorers hand the answer to `eval`. They only get a literal, or a formula without quotes and attributes."""
+    try:
+        ast.literal_eval(answer)
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        return _ARITHMETIC.fullmatch(answer) is not None
+    return "__" not in answer and not re.search(r"""["'][^"']*[(.\\]""", answer)  # sympy evaluates strings again

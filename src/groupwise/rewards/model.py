@@ -1,0 +1,118 @@
+"""A sequence classifier as the reward."""
+
+import os
+from collections.abc import Callable, Iterator
+from itertools import count
+from pathlib import PurePath
+from typing import Any
+
+from groupwise.checks import whole
+from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.rewards.function import factory
+
+
+@factory
+def reward_model(
+    model: Any, tokenizer: Any = None, *, label: str | None = None, device: str | None = None, batch_tokens: int = 4096
+) -> Callable[..., list[float]]:
+    """The model's score of prompt and completion together, in its own chat template if it has one.
+
+    Args:
+        model: a hub id, a folder, or a loaded sequence classifier together with `tokenizer`.
+        label: for a model with several, the one whose probability is the reward.
+        device: by default where a loaded model is, or else the accelerator, if there is one.
+    """
+    return _RewardModel(model, tokenizer, label, device, whole(at_least=1)("batch_tokens", batch_tokens))
+
+
+class _RewardModel:
+    def __init__(self, model: Any, tokenizer: Any, label: str | None, device: Any, batch_tokens: int) -> None:
+        import torch
+        from transformers import AutoTokenizer
+
+        if isinstance(model, str | os.PathLike):
+            tokenizer = model if tokenizer is None else tokenizer
+            model, device = _loaded(model), device or torch.accelerator.current_accelerator(check_available=True)
+        elif tokenizer is None:
+            raise GroupwiseError("A reward model that is already loaded needs tokenizer=... as well.")
+        if isinstance(tokenizer, str | os.PathLike):
+            tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+        self._model, self._tokenizer, self._batch_tokens = (
+            model.to(device or model.device).eval(),
+            tokenizer,
+            batch_tokens,
+        )
+        self.__name__ = PurePath(model.name_or_path).name or "reward_model"
+
+        labels = {name.lower(): number for number, name in model.config.id2label.items()}
+        if (label is None) != (len(labels) == 1):
+            fix = f"Set label to one of {', '.join(labels)}" if label is None else "Remove label"
+            raise GroupwiseError(f"The reward model {self.__name__} has {len(labels)} output(s). {fix}.")
+        if label is not None and str(label).lower() not in labels:
+            raise unknown_name("label", label, labels)
+        self._label = None if label is None else labels[str(label).lower()]
+
+    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
+        rows = [self._encoded(prompt, completion) for prompt, completion in zip(prompts, completions, strict=True)]
+        scores = {
+            row: score for batch in self._batches(rows) for row, score in zip(batch, self._scores(batch), strict=True)
+        }
+        return [scores[row] for row in rows]
+
+    def _encoded(self, prompt: Any, completion: Any) -> tuple[int, ...]:
+        tokenizer, plain = self._tokenizer, isinstance(prompt, str) and isinstance(completion, str)
+        messages = [*_as_messages("user", prompt), *_as_messages("assistant", completion)]
+        if tokenizer.chat_template:
+            text = tokenizer.apply_chat_template(messages, tokenize=False)
+        else:
+            text = ("" if plain else "\n").join(str(message.get("content") or "") for message in messages)
+        token_ids = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
+        limit = min(getattr(self._model.config, "max_position_embeddings", len(token_ids)), tokenizer.model_max_length)
+        if len(token_ids) > limit:
+            raise GroupwiseError(f"the text has {len(token_ids)} tokens, and the reward model reads {limit} at most")
+        return tuple(token_ids)
+
+    def _batches(self, rows: list[tuple[int, ...]]) -> Iterator[list[tuple[int, ...]]]:
+        distinct = sorted(set(rows), key=lambda row: (len(row), row), reverse=True)
+        while distinct:
+            size = max(self._batch_tokens // len(distinct[0]), 1)
+            yield distinct[:size]
+            del distinct[:size]
+
+    def _scores(self, rows: list[tuple[int, ...]]) -> list[float]:
+        import torch
+
+        # transformers scores the last token that is not the pad id. Where that is also EOS, it would skip a real one.
+        last_tokens, config = {row[-1] for row in rows}, self._model.config.get_text_config()
+        filler = next(token for token in count() if token not in last_tokens)
+        width, device = len(rows[0]), self._model.device
+        token_ids = torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=device)
+        attended = torch.tensor([[place < len(row) for place in range(width)] for row in rows], device=device)
+        own, config.pad_token_id = config.pad_token_id, filler
+        try:
+            with torch.no_grad():
+                logits = self._model(input_ids=token_ids, attention_mask=attended.long()).logits.float()
+        finally:
+            config.pad_token_id = own
+        return (logits[:, 0] if self._label is None else logits.softmax(-1)[:, self._label]).tolist()
+
+
+def _as_messages(role: str, content: Any) -> list[Any]:
+    return [{"role": role, "content": content}] if isinstance(content, str) else list(content)
+
+
+def _loaded(name: str | os.PathLike[str]) -> Any:
+    import torch
+    from transformers import AutoModelForSequenceClassification as Classifier
+
+    try:
+        # In half precision, a text's score would depend on its batch.
+        model, found = Classifier.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+    except (OSError, ValueError) as error:
+        raise GroupwiseError(f"Cannot load the reward model {str(name)!r}: {str(error).splitlines()[0]}") from error
+    if found["missing_keys"]:
+        raise GroupwiseError(
+            f"{name} is not a trained reward model: it has no weights for {min(found['missing_keys'])}, so its scores "
+            "would be random. Use a sequence classifier."
+        )
+    return model

@@ -1,0 +1,71 @@
+"""One instance of a user's environment, held to the `reset`/`step` protocol of docs/agents.md."""
+
+import inspect
+import math
+from collections.abc import Callable
+from copy import deepcopy
+from numbers import Real
+from typing import Any, NamedTuple
+
+from groupwise.calling import Worker
+from groupwise.errors import GroupwiseError
+from groupwise.types import Prompt, find_column
+
+
+class Outcome(NamedTuple):
+    observation: str
+    reward: float | None
+    done: bool
+
+
+class Environment:
+    """Make and use it in `worker`'s jobs."""
+
+    def __init__(self, factory: Callable[[], Any], worker: Worker) -> None:
+        self._instance, self._call = factory(), worker.call
+        if not all(callable(getattr(self._instance, name, None)) for name in ("reset", "step")):
+            raise GroupwiseError(f"An environment needs reset and step methods, and {self._instance!r:.60} lacks one.")
+
+    def reset(self, prompt: Prompt, seed: int) -> str | None:
+        """It gets what it names of the row's columns, `prompt` and `seed`. A column of that name wins."""
+        offered = deepcopy({"seed": seed, "prompt": prompt.content, **prompt.columns})
+        arguments: dict[str, Any] = {}
+        for name, parameter in inspect.signature(self._instance.reset).parameters.items():
+            if parameter.kind is parameter.VAR_KEYWORD:
+                arguments = {str(key): value for key, value in offered.items()} | arguments
+            elif (column := find_column(prompt.columns, name) or name) in offered:
+                arguments[name] = offered[column]
+            elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+                raise GroupwiseError(
+                    f"The environment's reset needs {name!r}, and {prompt.source} has no such column. "
+                    f"It can name {', '.join(map(str, offered))}."
+                )
+        observation = self._call(self._instance.reset, **arguments)
+        if not isinstance(observation, str | None):
+            raise GroupwiseError(f"The environment's reset must return text or None, not {observation!r:.60}.")
+        return observation
+
+    def step(self, action: str) -> Outcome:
+        match result := self._call(self._instance.step, action):
+            case (str() | None as observation, reward, done) if _is_reward(reward) and (
+                observation is not None or done
+            ):
+                return Outcome(
+                    observation or "", None if reward is None or math.isnan(reward) else float(reward), bool(done)
+                )
+        raise ProtocolError(
+            "The environment's step must return (observation, reward, done): text, a finite number or None, and a "
+            f"bool. It returned {result!r:.80}."
+        )
+
+    def close(self) -> None:
+        if callable(close := getattr(self._instance, "close", None)):
+            self._call(close)
+
+
+class ProtocolError(GroupwiseError):
+    """A fault that no episode could avoid, so it ends the run."""
+
+
+def _is_reward(value: Any) -> bool:
+    return value is None or (isinstance(value, Real) and not math.isinf(value))

@@ -1,0 +1,92 @@
+"""Python functions as tools: their schemas, and what the model is told when it calls one."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple, get_type_hints
+
+from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
+
+from groupwise.calling import Worker, name_of
+from groupwise.errors import GroupwiseError
+
+
+class EndEpisode(Exception):
+    """Raise this in a tool to end its episode. The argument, if any, is recorded as the tool's result."""
+
+
+class ToolResult(NamedTuple):
+    text: str
+    failed: bool = False
+    ends_episode: bool = False
+
+
+class Toolbox:
+    def __init__(self, tools: Callable[..., Any] | Sequence[Callable[..., Any]]) -> None:
+        functions: list[Any] = list(tools) if isinstance(tools, list | tuple) else [tools]
+        if not all(map(callable, functions)):
+            raise GroupwiseError(f"tools must be a list of functions, not {tools!r:.80}.")
+        self._functions: dict[str, Callable[..., Any]] = {}
+        for function in functions:
+            if self._functions.setdefault(name := name_of(function), function) is not function:
+                raise GroupwiseError(f"Two tools are named {name!r}, and the model calls them by name. Rename one.")
+        self.schemas = [_schema(name, function) for name, function in self._functions.items()]
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._functions)
+
+    def run(self, name: str, arguments: Mapping[str, Any], worker: Worker) -> ToolResult:
+        """A call that fails tells the model why."""
+        if name not in self._functions:
+            return failure(f"There is no tool {name!r}. There are: {', '.join(self._functions)}.")
+        function = self._functions[name]
+        try:
+            _signature(function).bind(**arguments)  # so that the model cannot set what a `partial` has fixed
+            return ToolResult(_text(worker.call(function, **arguments)))
+        except EndEpisode as end:
+            return ToolResult(_text(end.args[0] if end.args else ""), ends_episode=True)
+        except (Exception, SystemExit) as error:
+            return failure(f"{type(error).__name__}: {error}")
+
+
+def failure(why: str) -> ToolResult:
+    return ToolResult(_text({"error": why}), failed=True)
+
+
+def _text(result: Any) -> str:
+    return result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+
+
+def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    fixed = function.keywords if isinstance(function, partial) else {}
+    return inspect.Signature(
+        [each for each in inspect.signature(function).parameters.values() if each.name not in fixed]
+    )
+
+
+def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
+    """transformers' own, which templates are written for. It demands a whole docstring, so it gets a stand-in."""
+    signature, inner = _signature(function), function.func if isinstance(function, partial) else function
+    for each in signature.parameters.values():
+        if each.annotation is each.empty or each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
+            raise GroupwiseError(
+                f"Tool {name!r} needs named parameters with type hints, for its schema. Write {each.name}: str, say."
+            )
+    summary, described, returned = parse_google_format_docstring(inspect.getdoc(inner) or name)
+    lines = [f"    {each}: {described.get(each, each)}" for each in signature.parameters]
+
+    def stand_in() -> None: ...
+
+    stand_in.__name__, stand_in.__signature__ = name, signature  # type: ignore[attr-defined]
+    stand_in.__doc__ = "\n".join([summary or name, "", *(["Args:", *lines] if lines else []), ""])
+    stand_in.__doc__ += f"\nReturns:\n    {returned}" if returned else ""
+    try:
+        hints = get_type_hints(inner if inspect.isroutine(inner) else type(inner).__call__)
+        stand_in.__annotations__ = {key: hints[key] for key in (*signature.parameters, "return") if key in hints}
+        return get_json_schema(stand_in)
+    except Exception as error:
+        raise GroupwiseError(
+            f"Tool {name!r} has type hints that make no JSON schema: {error}. Use str, int, float, bool, list or dict."
+        ) from error

@@ -1,0 +1,108 @@
+"""Batches of stored conversations, which need no sampling."""
+
+from collections.abc import Hashable, Iterator
+from itertools import islice
+from typing import Any
+
+from groupwise.data.conversations import Conversation, conversations_in
+from groupwise.data.feed import epochs
+from groupwise.data.rows import is_stream, source_rows
+from groupwise.data.source import sources_of
+from groupwise.errors import GroupwiseError, warn
+from groupwise.objective.advantages import AdvantageRule, compute_advantages
+from groupwise.objective.objective import Objective
+from groupwise.training.batch import Collected
+from groupwise.training.config import TrainConfig
+from groupwise.training.task import Task
+from groupwise.types import Scores, find_column
+
+_NOT_REWARDS = ("rewards", "score", "label", "rating")
+
+
+class StoredBatches:
+    """A batch is `prompts_per_batch` groups. Without rewards, each conversation is a group."""
+
+    def __init__(self, data: Any, task: Task, objective: Objective, config: TrainConfig) -> None:
+        self._config, self._weights = config, objective.reward_weights
+        self.conversations = _fitting(list(_read(data, task, config)), task, config)
+        self.names = list(dict.fromkeys(name for each in self.conversations for name in each.rewards))
+        groups: dict[Hashable, list[Conversation]] = {}
+        for number, conversation in enumerate(self.conversations):
+            groups.setdefault(conversation.group if self.names else number, []).append(conversation)
+        self.groups = list(groups.values())
+        self._check(objective)
+        self._endless = epochs(self.groups, config.shuffle_dataset is not False, f"{config.seed}")
+        self._waiting: list[list[Conversation]] = []
+        self._taken = 0
+
+    def collect(self, step: int) -> Collected:
+        self._waiting = groups = self._waiting or list(islice(self._endless, self._config.prompts_per_batch))
+        members = [each for group in groups for each in group]
+        group_ids = [number for number, group in enumerate(groups) for _ in group]
+        scores = Scores({name: [each.rewards.get(name) for each in members] for name in self.names})
+
+        def consume() -> dict[str, float]:
+            self._waiting, self._taken = [], self._taken + len(groups)
+            metrics = {"epoch": self._taken / len(self.groups)}
+            if not self.names:
+                return metrics
+            weighed = compute_advantages(scores.rows(), group_ids, names=self.names, reward_weights=self._weights)
+            return weighed.metrics | metrics
+
+        examples = [each.example for each in members]
+        return Collected(examples, group_ids, scores, sum(len(each.token_ids) for each in examples), consume)
+
+    def _check(self, objective: Objective) -> None:
+        examples = [each.example for each in self.conversations]
+        if objective.sampler_correction_mode and all(logp != logp for each in examples for logp in each.logps):
+            raise GroupwiseError("sampler_correction_mode needs log-probs, which only saved rollouts have. Remove it.")
+        if self._config.per_turn_advantages and not any(r is not None for each in examples for r in each.turn_rewards):
+            raise GroupwiseError("per_turn_advantages needs saved rollouts of an environment that rewards turns.")
+        if not self.names:
+            if objective.use_kl_in_reward:
+                raise GroupwiseError("use_kl_in_reward needs rewards, and these conversations have none. Remove it.")
+            return
+        rule = AdvantageRule(objective.options)
+        rule.weights(len(self.names))
+        scored = [sum(any(r is not None for r in each.rewards.values()) for each in group) for group in self.groups]
+        if not any(scored):
+            raise GroupwiseError("Every reward of the conversations is empty. For supervised steps, remove the column.")
+        if rule.estimator.built_in and (alone := sum(count < 2 for count in scored)):
+            advice = (
+                "fewer than two scored conversations, and such a group teaches nothing. A prompt is all before the "
+                "last assistant turn; to group episodes that part earlier, give them the same 'group'."
+            )
+            if alone == len(scored):
+                raise GroupwiseError(f"Every prompt has {advice} For supervised steps, remove the rewards.")
+            warn(f"{alone} of {len(scored)} prompts have {advice}")
+
+
+def _read(data: Any, task: Task, config: TrainConfig) -> Iterator[Conversation]:
+    doubted = False
+    for source in sources_of(data):
+        if is_stream(rows := source.opened()) or source.weight != 1:
+            raise GroupwiseError("conversations are read whole and grouped, so they take no stream and no weight.")
+        for label, row in source_rows(source, rows, [*task.encode.columns, "completion"]):
+            unread = [name for name in _NOT_REWARDS if find_column(row, name) and not find_column(row, "reward")]
+            if unread and not doubted:
+                doubted = True
+                warn(f"{label} has {unread[0]!r}, which is not read. If that is its reward, name it 'reward'.")
+            yield from conversations_in(label, row, task.encode, config.masking_strategy)
+
+
+def _fitting(conversations: list[Conversation], task: Task, config: TrainConfig) -> list[Conversation]:
+    context, longest_prompt = task.source.context_length, config.max_prompt_length
+    if not conversations:
+        raise GroupwiseError("There are no conversations: the data has no rows.")
+    kept = []
+    for each in conversations:
+        task.check_tokens(each.source, each.example.token_ids)
+        length, prompt_length = len(each.example.token_ids), each.example.prompt_length
+        if length <= (context or length) and prompt_length <= (longest_prompt or prompt_length):
+            kept.append(each)
+    limits = f"The model's context is {context} tokens, and max_prompt_length is {longest_prompt}. None is ever cut."
+    if not kept:
+        raise GroupwiseError(f"Every conversation is too long. {limits}")
+    if len(kept) < len(conversations):
+        warn(f"Skipped {len(conversations) - len(kept)} conversations as too long, and kept {len(kept)}. {limits}")
+    return kept

@@ -1,0 +1,94 @@
+"""What a run's prompts, rewards, tools and environment amount to. All is checked before the weights load."""
+
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+from groupwise.data.dialogue import ChatDialogue
+from groupwise.data.feed import Feed
+from groupwise.data.prompts import PromptEncoder
+from groupwise.errors import GroupwiseError
+from groupwise.policy.loading import ModelSource
+from groupwise.rewards.scoring import Scorer, TrainerState
+from groupwise.sampling.draft import Draft, StopRule
+from groupwise.sampling.episode import Agent
+from groupwise.sampling.episodes import Episodes
+from groupwise.sampling.settings import SamplingSettings
+from groupwise.sampling.tools import Toolbox
+from groupwise.training.config import TrainConfig
+from groupwise.types import Group, Prompt, Rollout
+
+_TRIAL_TEXT = "The answer is 1."
+
+
+class Task:
+    def __init__(
+        self, source: ModelSource, scorer: Scorer, toolbox: Toolbox, environment: Any, config: TrainConfig
+    ) -> None:
+        self.source, self.scorer, self._config = source, scorer, config
+        self.vocabulary = getattr(source.config.get_text_config(), "vocab_size", None) or len(source.tokenizer)
+        episodic = bool(toolbox.names) or environment is not None
+        if toolbox.names and "tools" in (config.chat_template_kwargs or {}):
+            raise GroupwiseError("chat_template_kwargs has 'tools', which would hide the real ones. Remove it.")
+        self.encode = PromptEncoder(
+            source.tokenizer,
+            config.prompt_column,
+            config.system_prompt,
+            config.use_chat_template or episodic,
+            config.chat_template_kwargs,
+            config.prompt_template,
+            toolbox.schemas,
+            prompt_optional=environment is not None and config.prompt_column == "prompt",
+        )
+        self.agent = None
+        if episodic:
+            self.encode.chat.render("An episode", [{"role": "user", "content": _TRIAL_TEXT}])
+            most_episodes = config.prompts_per_batch * config.group_size
+            self.agent = Agent(
+                ChatDialogue(self.encode.chat), toolbox, environment, most_episodes, source.context_length
+            )
+
+    def feed(self, data: Any, settings: SamplingSettings, shuffle: bool | None) -> Feed:
+        if unknown := [token for token in settings.stop_token_ids if token >= self.vocabulary]:
+            raise GroupwiseError(f"stop_token_ids has {unknown[0]}, but the model's ids end at {self.vocabulary - 1}.")
+        if self.agent is None:
+            settings.refuse_changed(
+                ("max_turns", "max_turn_tokens", "episode_timeout"), unless="tools or an environment"
+            )
+        limit = self._config.max_prompt_length
+        if (context := self.source.context_length) is not None:
+            if settings.max_new_tokens >= context:
+                raise GroupwiseError(
+                    f"max_new_tokens={settings.max_new_tokens} leaves no room for a prompt in the model's context of "
+                    f"{context} tokens. Lower it."
+                )
+            limit = min(limit or context, context - settings.max_new_tokens)
+
+        def check(prompt: Prompt) -> None:
+            self.scorer.check_columns(prompt)
+            self.check_tokens(prompt.source, prompt.token_ids)
+
+        return Feed(data, self.encode, check, max_prompt_length=limit, shuffle=shuffle, seed=self._config.seed)
+
+    def check_tokens(self, source: str, token_ids: tuple[int, ...]) -> None:
+        if (largest := max(token_ids, default=0)) >= self.vocabulary:
+            raise GroupwiseError(
+                f"{source} has token id {largest}, but the model's ids end at {self.vocabulary - 1}. "
+                "Use the model's own tokenizer, or resize its embeddings."
+            )
+
+    def try_out(self, prompt: Prompt) -> None:
+        """Start one episode and score one made-up group, so that a fault shows at once."""
+        config, tokenizer = self._config, self.source.tokenizer
+        token_ids = tuple(tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False))
+        rollout = Rollout(token_ids, (0.0,) * len(token_ids), _TRIAL_TEXT, "stop", policy_version=0)
+        if self.agent is not None:
+            draft = Draft(prompt, Random(0), StopRule(config, set(), tokenizer))
+            with Episodes(self.agent, [[draft]], config, ()) as episodes:
+                episodes.open([config.seed])
+            prompt, rollout = draft.prompt, replace(rollout, messages=({"role": "assistant", "content": _TRIAL_TEXT},))
+        try:
+            self.scorer([Group(prompt, (rollout,) * config.group_size)], TrainerState(0, config.steps))
+        except GroupwiseError as error:
+            error.args = (f"{error} This was a trial on {_TRIAL_TEXT!r}, which check_rewards=False turns off.",)
+            raise

@@ -1,0 +1,97 @@
+"""The built-in rewards that need no model."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from groupwise import GroupwiseError
+from groupwise.rewards import exact_match, length_penalty, math_equal, regex, think_format, valid_json
+from tests.tiny import tiny_trainer
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "want"),
+    [
+        (" 007\n", "007", 1),
+        ("7", "007", 0),
+        ("Paris.", "Paris", 0),
+        ("<think>Rome?</think>Paris", ["Lutetia", "Paris"], 1),
+        ("<answer>1</answer> or <answer> 2 </answer>", 2, 1),
+        ("<think><answer>2</answer></think>3", 2, 0),
+        ("", " ", None),
+        ("None", None, None),
+    ],
+)
+def test_exact_match(completion, answer, want):
+    assert exact_match(completion, answer) == want
+
+
+@pytest.mark.parametrize(
+    ("completion", "answer", "want"),
+    [
+        (r"So it is \boxed{\frac{2}{4}}.", 0.5, 1),
+        ("The answer is $(x+1)^2$", "x^2+2x+1", 1),
+        (r"<answer>\sqrt{8}</answer>", r"2\sqrt{2}", 1),
+        ("She pays 1,200 dollars.", "3 * 400 = 1200\n#### 1200", 1),
+        (r"\boxed{0.00001}", 1e-5, 1),
+        (r"\boxed{3}", r"Since $1+1$ is even, \boxed{2}", 0),
+        ("No idea", "2", 0),
+        ("2", "", None),
+    ],
+)
+def test_math_equal(completion, answer, want):
+    assert math_equal(completion, answer) == want
+
+
+def test_math_equal_works_in_a_run_and_off_the_main_thread():
+    assert tiny_trainer(data=[{"prompt": "a", "answer": "1"}], rewards=math_equal, steps=1).train()[0]["reward"] >= 0
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(math_equal, r"\boxed{1/2}", "0.5").result() == 1
+
+
+@pytest.mark.parametrize(
+    "frame", ["{}", "${}$", r"\boxed{{\text{{{}}}}}", "<answer>{}</answer>", r"$\{{1, \text{{{}}}\}}$", "answer: 1+{}"]
+)
+def test_math_equal_runs_no_code(tmp_path, monkeypatch, frame):
+    monkeypatch.chdir(tmp_path)
+    assert math_equal(frame.format("open('ran','w')"), "2") == 0
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_valid_json():
+    texts = ['{"a": [1]}', "<think>x</think> []", "3", '{"a": NaN}', "{'a': 1}", "{} and", "[" * 100_000]
+    assert [valid_json(text) for text in texts] == [1, 1, 0, 0, 0, 0, 0]
+
+
+def test_think_format():
+    texts = [
+        "\n<think>a</think>b",
+        "<think>a</think> ",
+        "a</think>b",
+        "so <think>a</think>b",
+        "<think></think>b</think>",
+    ]
+    assert [think_format(text) for text in texts] == [1, 0, 0, 0, 0]
+    assert [think_format(text, think_prefilled=True) for text in texts] == [0, 0, 1, 0, 0]
+
+
+def test_regex():
+    assert [regex(r"^\d+$")(text) for text in ("12", "a12")] == [1, 0]
+
+
+def test_length_penalty_is_dapos():
+    penalty = length_penalty(max_tokens=10, buffer=4)
+    assert [penalty("", [0] * length) for length in (1, 6, 7, 9, 10, 11)] == [0, 0, -0.25, -0.75, -1, -1]
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda: regex("("), "not a regular expression"),
+        (lambda: length_penalty(4, 10), "must not exceed"),
+        (lambda: tiny_trainer(rewards=regex), r"Pass regex\(...\), not regex itself"),
+    ],
+)
+def test_settings_are_checked(make, message):
+    with pytest.raises(GroupwiseError, match=message):
+        make()

@@ -1,0 +1,172 @@
+"""Environments, played by a tiny model that really samples."""
+
+import socket
+from itertools import count
+from threading import Thread
+
+import pytest
+import torch
+
+from groupwise import GroupwiseError, GroupwiseWarning, OpenEnv
+from tests.tiny import EOS, Echo, alone, tiny_model, tiny_trainer, weights
+
+EPISODES = {"max_new_tokens": 120, "max_turn_tokens": 6, "use_chat_template": True}
+
+
+def trainer_of(environment=Echo, data=None, rewards=(), **options):
+    return tiny_trainer(data=data or [{}], rewards=rewards, environment=environment, **EPISODES | options)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "mamba"])
+def test_sampled_log_probs_are_the_models_own_in_every_turn(kind):
+    trainer = trainer_of(model=tiny_model(kind))
+    groups, _ = trainer._answer([{}, {"prompt": "hi"}, {}], 6)
+    assert max(len(rollout.turns) for group in groups for rollout in group.rollouts) == 3
+    for group in groups:
+        for rollout in group.rollouts:
+            got, want = torch.tensor(rollout.logps), alone(trainer.model, group.prompt.token_ids, rollout.token_ids)[0]
+            torch.testing.assert_close(got[~got.isnan()], want[~got.isnan()], atol=1e-4, rtol=0)
+
+
+def test_a_turn_that_was_cut_is_closed_once():
+    trainer = trainer_of()
+    rollouts = trainer._answer([{}], 30)[0][0].rollouts
+    ends = {
+        (rollout.token_ids[first.span[1] - 1] == EOS, trainer.tokenizer.decode(rollout.token_ids[first.span[1] :])[:4])
+        for rollout in rollouts
+        for first in rollout.turns[:-1]
+    }
+    assert ends == {(True, "user"), (False, "</s>")}
+
+
+def test_a_group_shares_a_seed_that_differs_between_groups_and_steps():
+    seeds, closed = [], []
+
+    class Recording(Echo):
+        def reset(self, seed, level):
+            seeds.append(seed)
+            return f"level {level}"
+
+        def close(self):
+            closed.append(self)
+
+    trainer_of(Recording, [{"Level": 3}], check_rewards=False).train()
+    assert (len(seeds), len(set(seeds)), len(set(closed))) == (16, 4, 16)
+
+
+def test_a_run_repeats_bit_for_bit():
+    first, second = trainer_of(), trainer_of()
+    assert first.train()[0]["grad_norm"] > 0
+    second.train()
+    assert torch.equal(weights(first.model), weights(second.model))
+
+
+def test_an_environment_that_ignores_its_seed_still_trains_each_token_in_its_context():
+    class Unseeded(Echo):
+        numbers = count()
+
+        async def reset(self):
+            return f"case {next(self.numbers)}"
+
+    (step,) = trainer_of(Unseeded, steps=1).train()
+    assert step["grad_norm"] > 0
+    assert step["sampling/sampling_logp_difference/max"] < 1e-4
+
+
+def test_a_step_that_raises_leaves_only_its_episode_unscored():
+    class Fragile(Echo):
+        def step(self, action):
+            if "e" in action:
+                raise OSError("gone")
+            return super().step(action)
+
+    with pytest.warns(GroupwiseWarning, match=r"raised OSError: gone \(test_environments.py"):
+        (step,) = trainer_of(Fragile, rewards=lambda completion: 1, steps=1, group_size=16).train()
+    assert 0 < step["episodes/failed"] == step["completions/unscored"] < 32
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"step": None}, "needs reset and step"),
+        ({"reset": lambda self, level: ""}, "reset needs 'level'"),
+        ({"reset": lambda self: None}, "nothing to answer"),
+        ({"reset": lambda self: ("text", {})}, "must return text or None"),
+        ({"reset": lambda self: 1 / 0}, "Starting the environment .* ZeroDivisionError"),
+        ({"step": lambda self, action: ("a", 1, False, False, {})}, r"must return \(observation, reward, done\)"),
+    ],
+)
+def test_a_broken_protocol_is_named(methods, message):
+    with pytest.raises(GroupwiseError, match=message):
+        trainer_of(type("Broken", (Echo,), methods)).train()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"environment": Echo()}, "Pass the class"),
+        ({"max_turns": 2}, "max_turns has no effect without tools or an environment"),
+        ({"per_turn_advantages": True}, "has no effect without an environment"),
+    ],
+)
+def test_options_that_cannot_take_effect(options, message):
+    with pytest.raises(GroupwiseError, match=message):
+        tiny_trainer(**options)
+
+
+@pytest.fixture(scope="module")
+def server_url():
+    """OpenEnv's own server, on loopback."""
+    import uvicorn
+    from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
+
+    class Said(Action):
+        message: str
+
+    class Heard(Observation):
+        text: str
+
+    class Served(Environment):
+        SUPPORTS_CONCURRENT_SESSIONS = True
+        state = State()
+
+        def reset(self, seed=None, **_):
+            self._echo = Echo()
+            return Heard(text=self._echo.reset(seed))
+
+        def step(self, action, **_):
+            text, reward, done = self._echo.step(action.message)
+            return Heard(text=text, reward=reward, done=done)
+
+    server = uvicorn.Server(
+        uvicorn.Config(create_fastapi_app(Served, Said, Heard, max_concurrent_envs=8), log_level=50)
+    )
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        (thread := Thread(target=server.run, args=([listening],), daemon=True)).start()
+        yield f"http://127.0.0.1:{listening.getsockname()[1]}"
+        server.should_exit = True
+        thread.join()
+
+
+def test_an_openenv_server_trains_as_the_same_environment_does_in_process(server_url):
+    local, served = trainer_of(), trainer_of(OpenEnv(server_url, action="message", observation="text"))
+    want, got = local.train(), served.train()
+    assert [step["reward"] for step in got] == [step["reward"] for step in want]
+    assert [step["grad_norm"] for step in got] == pytest.approx([step["grad_norm"] for step in want], rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("fields", "options", "message"),
+    [
+        ({"observation": "words"}, {}, "no field 'words'. They have: .*text"),
+        ({}, {"group_size": 8}, "max_concurrent_envs"),
+    ],
+)
+def test_a_server_that_does_not_fit_is_named(server_url, fields, options, message):
+    with pytest.raises(GroupwiseError, match=message):
+        trainer_of(OpenEnv(server_url, **{"action": "message"} | fields), **options).train()
+
+
+def test_an_action_that_the_server_refuses_fails_its_episode(server_url):
+    with pytest.warns(GroupwiseWarning, match="refuses an action of words; check `action`"):
+        assert trainer_of(OpenEnv(server_url, action="words"), steps=1).train()[0]["episodes/failed"] == 8
