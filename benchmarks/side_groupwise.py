@@ -8,6 +8,7 @@ from time import perf_counter
 from typing import Any
 
 import groupwise as gw
+from benchmarks.agent import agent_tokenizer, search
 from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, Measurement, Workload, hashed, peak_gib
 
 
@@ -18,17 +19,21 @@ def make_trainer(
     from groupwise.rewards import final_number
 
     warnings.filterwarnings("ignore", "The data ran out")
+    agent = {}
+    if workload.turns > 1:
+        agent = {"tools": [search], "tokenizer": agent_tokenizer()}
+        settings |= {"max_turns": workload.turns, "max_turn_tokens": workload.new_tokens}
     config = gw.TrainConfig(
         prompts_per_batch=workload.prompts,
         group_size=GROUP_SIZE,
-        max_new_tokens=workload.new_tokens,
+        max_new_tokens=workload.completion_tokens,
         learning_rate=LEARNING_RATE,
         device="cpu",
         **settings,
     )
     objective = gw.Objective.preset("dapo", mask_truncated_completions=False)
     rows, reward = iter(workload.rows(data, steps)), final_number if real_reward else hashed
-    return gw.Trainer(MODEL, rows, reward, objective=objective, config=config, callbacks=[callback])
+    return gw.Trainer(MODEL, rows, reward, objective=objective, config=config, callbacks=[callback], **agent)
 
 
 def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:

@@ -7,6 +7,7 @@ from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 
+from benchmarks.agent import agent_tokenizer, search
 from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, Measurement, Workload, hashed, peak_gib
 
 
@@ -27,14 +28,21 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
     class Timed(GRPOTrainer):
         def _generate(self, prompts: list[Any]) -> Any:
             began = perf_counter()
+            result.sampled_tokens.append(0)
             generated = super()._generate(prompts)
             result.sampling_seconds.append(perf_counter() - began)
             return generated
 
-    def counted(completion_ids: list[list[int]], **_: Any) -> list[float]:
-        result.sampled_tokens.append(sum(map(len, completion_ids)))
-        return hashed(completion_ids)
+        def _generate_single_turn(self, *arguments: Any, **keywords: Any) -> Any:
+            generated = super()._generate_single_turn(*arguments, **keywords)
+            result.sampled_tokens[-1] += sum(map(len, generated[0]))
+            return generated
 
+    agent = {}
+    if workload.turns > 1:
+        agent = {"tools": [search], "processing_class": agent_tokenizer()}
+        settings["max_tool_calling_iterations"] = workload.turns - 1
+        settings["generation_kwargs"] = {"max_new_tokens": workload.new_tokens}
     rows = settings.get("per_device_train_batch_size", GRPOConfig.per_device_train_batch_size)
     with TemporaryDirectory() as folder:
         config = GRPOConfig(
@@ -42,7 +50,7 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
             max_steps=steps,
             gradient_accumulation_steps=workload.prompts * GROUP_SIZE // rows,
             num_generations=GROUP_SIZE,
-            max_completion_length=workload.new_tokens,
+            max_completion_length=workload.completion_tokens,
             learning_rate=LEARNING_RATE,
             loss_type="dapo",
             epsilon_high=0.28,
@@ -53,7 +61,8 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
             disable_tqdm=True,
             **settings,
         )
-        Timed(MODEL, counted, config, Dataset.from_list(workload.rows(data, steps)), callbacks=[Clock()]).train()
+        dataset = Dataset.from_list(workload.rows(data, steps))
+        Timed(MODEL, hashed, config, dataset, callbacks=[Clock()], **agent).train()
     result.peak_gib = peak_gib()
     return result
 

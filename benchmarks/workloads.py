@@ -13,28 +13,41 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
 _FIRST_ROW = 100
+_RESULT_TOKENS = 32
+_SYSTEM_CHARACTERS = 1135  # 500 tokens, with the tool's schema
 
 
 @dataclass(frozen=True)
 class Workload:
     prompts: int
-    new_tokens: int
+    new_tokens: int  # in a turn
     worked_examples: int = 0
+    turns: int = 1  # with more, a tool answers between them, and the examples are a system prompt
     trl_starting_rows: int = 2  # in a micro-batch
 
     def rows(self, data: Path, steps: int) -> list[dict[str, Any]]:
         problems = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines()]
         examples = "".join(f"{p['question']}\n{p['answer']}\n\n" for p in problems[: self.worked_examples])
         asked = problems[_FIRST_ROW : _FIRST_ROW + steps * self.prompts]
+        system = []
+        if self.turns > 1:
+            system, examples = [{"role": "system", "content": examples[:_SYSTEM_CHARACTERS]}], ""
         return [
-            {"prompt": [{"role": "user", "content": examples + p["question"]}], "answer": p["answer"]} for p in asked
+            {"prompt": [*system, {"role": "user", "content": examples + p["question"]}], "answer": p["answer"]}
+            for p in asked
         ]
+
+    @property
+    def completion_tokens(self) -> int:
+        """Enough for every turn and result."""
+        return self.turns * self.new_tokens + (self.turns - 1) * _RESULT_TOKENS
 
 
 WORKLOADS = {
     "chat": Workload(prompts=4, new_tokens=128, trl_starting_rows=4),
     "long": Workload(prompts=2, new_tokens=384),
     "context": Workload(prompts=2, new_tokens=32, worked_examples=4),
+    "agent": Workload(prompts=2, new_tokens=32, worked_examples=4, turns=4),
 }
 
 

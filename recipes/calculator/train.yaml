@@ -1,0 +1,17 @@
+# Stage 2 of 2: from rewards alone, the model learns which sum a word problem asks for.
+model: runs/calculator-warm/model
+data: task.py:problems
+tools: [task.py:calculate]
+rewards: [final_number]
+evaluate: {data: "task.py:held_out", temperature: 0}
+objective:
+  preset: dapo
+  mask_truncated_completions: false # rambling on to the limit is a mistake to learn from
+config:
+  steps: 40
+  learning_rate: 1e-5
+  lr_scheduler_type: constant
+  shuffle_dataset: false # each batch then holds the eight kinds of story
+  max_new_tokens: 96
+  max_turns: 2
+  output_dir: runs/calculator
