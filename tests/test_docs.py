@@ -7,8 +7,9 @@ import pytest
 from groupwise import Objective, TrainConfig
 from groupwise.cli.recipe import read_recipe
 from groupwise.objective.surrogates import SURROGATES
+from tests.chats import chat, chat_trainer
 from tests.shared import ROOT
-from tests.tiny import tiny_trainer
+from tests.tiny import Echo, tiny_trainer
 
 
 def page(name):
@@ -43,6 +44,31 @@ def test_the_objectives_and_rewards_examples_train(own_registries):
     assert history[0]["grad_norm"] > 0
 
 
+@pytest.mark.real_model
+def test_the_data_examples():
+    defined = run_examples("docs/data.md")
+    assert defined["history"][0]["grad_norm"] > 0
+    assert tiny_trainer(data=defined["mix"], prompts_per_batch=4, steps=1).train()[0]["epoch"] == 2
+
+
+@pytest.mark.real_model
+def test_the_tools_and_environments_examples():
+    defined = run_examples("docs/agents.md")
+    assert "tools/call_frequency" in defined["with_tools"][0]
+    assert defined["in_an_environment"][0]["episodes/mean_turns"] > 1
+    assert defined["held_out"]["prompts"] == 4
+
+
+@pytest.mark.parametrize(("name", "key", "others"), [
+    ("data", "data", "rewards: [final_number]"),
+    ("rewards", "rewards", "data: train.csv"),
+    ("agents", "environment", ""),
+])  # fmt: skip
+def test_the_parts_of_recipes(tmp_path, name, key, others):
+    (tmp_path / "recipe.yaml").write_text(f"model: mine\n{others}\n{examples(f'docs/{name}.md', 'yaml')}")
+    assert read_recipe(tmp_path / "recipe.yaml")[key]
+
+
 def test_the_example_recipe(tmp_path):
     (tmp_path / "my_rewards.py").write_text(examples("docs/rewards.md"))
     (tmp_path / "recipe.yaml").write_text(examples("docs/training.md", "yaml"))
@@ -52,13 +78,21 @@ def test_the_example_recipe(tmp_path):
 def test_every_option_is_documented():
     options = {name for surrogate in SURROGATES for name in Objective(surrogate=surrogate).options}
     assert [name for name in options if f"`{name}`" not in page("docs/objective.md")] == []
-    assert [name for name in TrainConfig.names() if f"`{name}`" not in page("docs/training.md")] == []
+    manual = "".join(page(f"docs/{name}.md") for name in ("training", "data", "rewards", "agents"))
+    assert [name for name in TrainConfig.names() if f"`{name}`" not in manual] == []
 
 
 def test_the_documented_metrics_are_the_logged_ones():
+    def page_count(title: str):
+        return 1
+
     options = {"beta": 0.1, "entropy_coef": 0.1, "sampler_correction_mode": "token_mask"}
     objectives = [Objective.preset(name, **options) for name in ("grpo", "cispo", "vespo")]
     trainers = [tiny_trainer(objective=objective, steps=1, resample_rounds=1) for objective in objectives]
-    logged = {name for trainer in trainers for name in trainer.train()[0]}
+    trainers += [
+        chat_trainer(environment=Echo, tools=[page_count], config={"max_turn_tokens": 2, "on_reward_error": "unscored"}),
+        chat_trainer(conversations=[{"messages": chat("Hi", "Hello")}]),
+    ]
+    logged = {name.replace("environment", "vowels") for trainer in trainers for name in trainer.train()[0]}
     first_cells = "".join(re.findall(r"^\|([^|]*)\|", page("docs/metrics.md"), re.MULTILINE))
     assert set(re.findall(r"`(.*?)`", first_cells.replace("<name>", "vowels"))) == logged

@@ -32,21 +32,21 @@ def calculate(expression: str) -> str:
     """Add, subtract, multiply or divide two numbers.
 
     Args:
-        expression: Such as 12 * 3.
+        expression: The two numbers, with a sign between them.
     """
     if not (match := re.fullmatch(r"\s*(\d{1,9})\s*([-+*/])\s*(\d{1,9})\s*", expression)):
         raise ValueError("write two whole numbers with one of + - * / between them")
-    return f"{_OPERATIONS[match[2]](int(match[1]), int(match[3])):.12g}"
+    return f"{round(_OPERATIONS[match[2]](int(match[1]), int(match[3])), 2):.12g}"
 
 
-def bare_sums() -> list[dict[str, Any]]:
-    """They show how to call the tool and report its result. None is a word problem."""
+def random_calls() -> list[dict[str, Any]]:
+    """They show how to call the tool and report its result. The sign is drawn at random, so it is mostly wrong."""
     random, rows = Random("warm start"), []
-    for sign in list(_OPERATIONS) * 24:
-        a, b = _numbers(random, sign)
-        result = calculate(expression := f"{a} {sign} {b}")
+    for problem in _problems(random, _TRAINING_THINGS, 80):
+        expression = f" {random.choice(list(_OPERATIONS))} ".join(re.findall(r"\d+", problem["prompt"]))
+        result = calculate(expression)
         messages = [
-            {"role": "user", "content": f"What is {expression}?"},
+            {"role": "user", "content": problem["prompt"]},
             {"role": "assistant", "tool_calls": [{"name": "calculate", "arguments": {"expression": expression}}]},
             {"role": "tool", "content": result},
             {"role": "assistant", "content": result},
