@@ -90,7 +90,9 @@ def test_the_documented_metrics_are_the_logged_ones():
     objectives = [Objective.preset(name, **options) for name in ("grpo", "cispo", "vespo")]
     trainers = [tiny_trainer(objective=objective, steps=1, resample_rounds=1) for objective in objectives]
     trainers += [
-        chat_trainer(environment=Echo, tools=[page_count], config={"max_turn_tokens": 2, "on_reward_error": "unscored"}),
+        chat_trainer(
+            environment=Echo, tools=[page_count], config={"max_turn_tokens": 2, "on_reward_error": "unscored"}
+        ),
         chat_trainer(conversations=[{"messages": chat("Hi", "Hello")}]),
     ]
     logged = {name.replace("environment", "vowels") for trainer in trainers for name in trainer.train()[0]}

@@ -48,7 +48,9 @@ def test_scoring_and_sampling(device, kind, bf16, compiled):
         assert Speedup.GRAPHS in policy.speedups or kind == "gpt_oss", notes  # its experts are chosen on the host
 
     rows = branching_rows()
-    want = torch.nn.utils.rnn.pad_sequence([alone(twin, *row, 0.7)[0] for row in rows], batch_first=True)
+    want = torch.nn.utils.rnn.pad_sequence(
+        [alone(twin, row.prompt, row.completion, 0.7)[0] for row in rows], batch_first=True
+    )
     want.sum().backward()
     want_gradient = flat_gradient(twin)
     for checkpointing in (False, True):

@@ -32,7 +32,7 @@ def assert_matches_plain_twin(policy, rows, temperature=0.7, **options):
 
     for number, row in enumerate(rows):
         length = len(row.completion)
-        want_logps, want_entropies = alone(model, *row, temperature)
+        want_logps, want_entropies = alone(model, row.prompt, row.completion, temperature)
         torch.testing.assert_close(logps[number, :length], want_logps, rtol=0, atol=1e-4)
         torch.testing.assert_close(entropies[number, :length], want_entropies, rtol=0, atol=1e-4)
         assert not logps[number, length:].any()

@@ -154,6 +154,11 @@ def test_a_spreadsheet_of_scored_answers(tmp_path):
     assert torch.equal(weights(first.model), weights(second.model))
 
 
+@pytest.mark.parametrize(("typed", "reward"), [("0,5", 0.5), ("-0,125", -0.125), ("12,25", 12.25), ("\u22122", -2)])
+def test_a_reward_as_a_spreadsheet_writes_it(typed, reward):
+    assert stored([{"messages": HISTORY, "reward": typed}] * 2).train()[0]["reward"] == reward
+
+
 EPISODES_THAT_PART_EARLY = [{"messages": chat("q", first, "r", "end"), "reward": len(first)} for first in ("a", "bb")]
 
 
@@ -175,7 +180,7 @@ def test_rollouts_of_another_tokenizer_are_refused(tmp_path):
     [
         (EPISODES_THAT_PART_EARLY, {}, "Every prompt has fewer than two scored conversations.*same 'group'"),
         ([{"messages": HISTORY, "reward": None}], {}, "Every reward .* is empty"),
-        ([{"messages": HISTORY, "reward": "0,5"}], {}, "row 1: a reward must be a finite number"),
+        ([{"messages": HISTORY, "reward": "1,500"}], {}, "row 1: a reward must be a finite number"),
         ([{"messages": HISTORY[:1]}], {}, "no token to train on"),
         ([{"text": "a"}], {}, "needs 'messages', or a prompt and a 'completion'"),
         ([{"input_ids": [1, 8, 9], "prompt_length": 1}], {"masking_strategy": "rlhf"}, "Give an assistant_mask"),

@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from itertools import count
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from groupwise import GroupwiseWarning, Objective, register_surrogate
 from groupwise.objective.options import AGGREGATIONS
+from groupwise.training.learner import Learner
 from tests.objective.steps import ALL_PRESETS
 from tests.tiny import alone, tiny_model, tiny_trainer, vowels, weights
 
@@ -19,6 +21,16 @@ SETTINGS = {"learning_rate": 0.05, "adam_epsilon": 0.1, "lr_scheduler_type": "co
 def partly_tied(completion, number):
     """Every other group has no signal."""
     return 1.0 if number % 2 else vowels(completion)
+
+
+def tied_by_context(entropies, rows):
+    """After the same tokens the entropy is the same, where rows of different lengths would round it differently."""
+    first, tied = {}, entropies.clone()
+    for number, row in enumerate(rows):
+        for place in range(len(row["completion_ids"])):
+            context = (*row["prompt_ids"], *row["completion_ids"][:place])
+            tied[number, place] = first.setdefault(context, entropies[number, place])
+    return tied
 
 
 def plain_training(model, trainer, folder):
@@ -45,6 +57,7 @@ def plain_training(model, trainer, folder):
         updates = torch.arange(len(rows)).tensor_split(config.steps_per_generation) * config.num_iterations
         for part in updates[: config.steps - len(history)]:
             logps, entropies = scored(model, rows)
+            entropies = tied_by_context(entropies, rows)
             inputs = {"logps": logps, "entropies": entropies, "mask": mask, "advantages": advantages}
             inputs |= {"old_logps": old, "sampling_logps": old, "ref_logps": ref}
             output = objective(**{name: values[part] for name, values in inputs.items()}, controller=controller)
@@ -100,6 +113,17 @@ def test_every_option_on_every_path(tmp_path, options, skips, kind, token_budget
     objective = Objective.preset("grpo", **options)
     history = check(tmp_path, objective, kind, token_budget=token_budget, steps_per_generation=2)
     assert any(step["frac_rows_skipped"] for step in history) == skips
+
+
+def test_rounding_does_not_part_tokens_of_one_context_at_the_entropy_cut(tmp_path, monkeypatch):
+    score, passes = Learner._score, count()
+
+    def rounded_differently(*arguments, **options):
+        logps, entropies = score(*arguments, **options)
+        return logps, entropies + 1e-13 * next(passes)
+
+    monkeypatch.setattr(Learner, "_score", rounded_differently)
+    check(tmp_path, Objective(top_entropy_quantile=0.4), token_budget=1, max_new_tokens=2, group_size=8, steps=2)
 
 
 def test_rows_are_skipped_only_while_the_adaptive_bonus_is_off(tmp_path):

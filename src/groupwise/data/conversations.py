@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +13,8 @@ from groupwise.data.messages import is_chat, tidied
 from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError
 from groupwise.types import Example, Prompt, Rollout, Turn, find_column
+
+_DECIMAL_COMMA = re.compile(r"(?<=^0),|(?<=^-0),|,(?!\d{3}\s*$)")
 
 
 @dataclass(frozen=True, slots=True)
@@ -126,7 +129,8 @@ def _reward(source: str, value: Any) -> float | None:
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
     try:
-        reward = float(value)
+        # As spreadsheets write it. A comma before three digits may set off thousands, so it is refused.
+        reward = float(_DECIMAL_COMMA.sub(".", value.replace("\u2212", "-")) if isinstance(value, str) else value)
     except (TypeError, ValueError):
         reward = math.inf
     if math.isinf(reward):

@@ -155,7 +155,7 @@ class TreePolicy(Policy):
         backbone = self.backbone
         with backbone.scoring(self.model.base_model), only_used_rows(self.model.get_input_embeddings()):
             hidden = backbone(tree.token_ids, tree.positions, backbone.tree_attention(tree))
-        nodes = torch.cat([path[torch.tensor(row.scored) - 1] for row, path in zip(rows, tree.paths, strict=True)])
+        nodes = tree.scoring_nodes([row.scored for row in rows])
         targets = torch.tensor([token for row in rows for token in row.targets])
         return self.head.score(hidden, nodes, targets, temperature, backbone.product)
 

@@ -50,6 +50,10 @@ class PrefixTree:
     def __len__(self) -> int:
         return len(self.token_ids)
 
+    def scoring_nodes(self, places: Sequence[Sequence[int]]) -> Tensor:
+        """Those whose outputs predict the tokens at each sequence's `places`, one sequence after another."""
+        return torch.cat([path[torch.tensor(own) - 1] for own, path in zip(places, self.paths, strict=True)])
+
     def blocks(self, size: int) -> list[Block]:
         """A block sees only its own nodes and the ancestors of its first one."""
         blocks, start = [], 0

@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from groupwise.objective.objective import Objective
 from groupwise.policy.policies import Row
+from groupwise.policy.tree import PrefixTree
 from groupwise.types import Example, Group, Scores
 
 
@@ -58,6 +59,15 @@ class Batch:
 
     def live(self, rows: Sequence[int]) -> list[int]:
         return [row for row in rows if self.mask[row].any()]
+
+    def one_for_each_context(self, values: Tensor, rows: Sequence[int]) -> Tensor:
+        """`values`, made equal wherever `rows` score a token after the same tokens."""
+        tree = PrefixTree.of([self.rows[row].inputs for row in rows])
+        nodes = tree.scoring_nodes([self.rows[row].scored for row in rows])
+        chosen = torch.zeros_like(self.trained)
+        chosen[rows] = self.trained[rows]
+        by_node = values.new_zeros(len(tree)).scatter_reduce(0, nodes, values[chosen], "amax", include_self=False)
+        return values.masked_scatter(chosen, by_node[nodes])
 
     def updates(self, shares: int, passes: int) -> list[list[int]]:
         """The rows of each update. Shares are consecutive, so a group stays whole wherever the counts allow."""

@@ -79,21 +79,27 @@ class Learner:
         # The entropy filter is fixed for the whole step before any backward pass. The first part's real pass serves.
         unseen = [row for part in parts[1:] for row in part.rows] if self._options.filters_by_entropy else []
         logps, entropies = self._measure(self._policy, batch, watched + unseen)
-        step_mask = torch.zeros_like(batch.mask)
-        step_mask[rows] = batch.mask[rows]
 
         stats, plan = Stats(), None
         for part, checkpointed in parts:
             part_logps, part_entropies = self._score(self._policy, batch, part, checkpointed)
             if plan is None:
                 entropies[part, : part_entropies.shape[1]] = part_entropies.detach().double()
-                plan = self._objective.plan(step_mask, entropies=entropies)
+                plan = self._plan(batch, rows, entropies)
             result = self._loss(batch, part, plan, part_logps, part_entropies)
             result.loss.backward()
             stats += result.stats
-        plan = plan or self._objective.plan(step_mask, entropies=entropies)
+        plan = plan or self._plan(batch, rows, entropies)
         # Made even for no rows, so that every step reports the same metrics.
         return stats + self._loss(batch, watched, plan, logps[watched], entropies[watched]).stats
+
+    def _plan(self, batch: Batch, rows: list[int], entropies: Tensor) -> Plan:
+        step_mask = torch.zeros_like(batch.mask)
+        step_mask[rows] = batch.mask[rows]
+        # A group's first tokens tie in entropy. Micro-batches round differently, and the cut must not part them.
+        if self._options.filters_by_entropy and (live := batch.live(rows)):
+            entropies = batch.one_for_each_context(entropies, sorted(live))
+        return self._objective.plan(step_mask, entropies=entropies)
 
     def _loss(self, batch: Batch, part: list[int], plan: Plan, logps: Tensor, entropies: Tensor) -> Loss:
         columns = slice(logps.shape[1])
