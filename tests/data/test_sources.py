@@ -3,12 +3,14 @@
 import json
 from collections import Counter
 
+import pandas
 import pytest
 from datasets import Dataset
 
 from groupwise import GroupwiseError, GroupwiseWarning, Source
 from groupwise.data.feed import Feed
 from groupwise.data.prompts import PromptEncoder
+from groupwise.data.rows import read_rows
 from tests.tiny import tiny_tokenizer, tiny_trainer
 
 
@@ -78,3 +80,8 @@ def test_a_dataset_repository(tmp_path, monkeypatch, streaming):
 def test_a_mistake_names_its_fix(make, message):
     with pytest.raises(GroupwiseError, match=message):
         feed(make())
+
+
+def test_a_data_frame_gives_its_rows():
+    frame = pandas.DataFrame({"prompt": ["a"], "answer": ["007"]})
+    assert list(read_rows(frame)) == [("data, row 1", {"prompt": "a", "answer": "007"})]

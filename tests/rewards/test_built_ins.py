@@ -37,6 +37,16 @@ def test_exact_match(completion, answer, want):
         (r"\boxed{3}", r"Since $1+1$ is even, \boxed{2}", 0),
         ("No idea", "2", 0),
         ("2", "", None),
+        ("1/2", ["3", "0.5"], 1),
+        *((bare, "2", 0) for bare in (r"2\sqrt{3}", "2^{10}", r"<think>hm</think>2\pi", r"The answer is 2\pi.")),
+        (r"\sqrt{8}", r"2\sqrt{2}", 1),
+        (r"So the area is \pi \cdot 2 square metres.", r"2\pi", 1),
+        ("1 + x", "x+1", 1),
+        ("(1, 2)", "(1,2)", 1),
+        ("1,000", "1000", 1),
+        ("#### 18", "18", 1),
+        (r"She has 18 \text{ apples}", "18", 1),
+        (r"With 3^2 = 9, she has 18 apples.", "18", 1),
     ],
 )
 def test_math_equal(completion, answer, want):

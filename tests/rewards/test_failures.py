@@ -1,6 +1,7 @@
 """Rewards that raise or hang."""
 
 import asyncio
+import math
 import re
 import signal
 import threading
@@ -75,6 +76,27 @@ def test_or_its_completion_loses_every_score_and_is_counted(function, how):
     assert (scores.rows(), scores.failed) == ([(1, 5), (None, None)] * 2, 2)
     assert threading.active_count() <= threads
     assert (signal.getsignal(signal.SIGVTALRM), signal.getitimer(signal.ITIMER_VIRTUAL)) == (signal.SIG_DFL, (0, 0))
+
+
+def test_an_async_reward_that_blocks_stops_the_run_under_either_policy(monkeypatch):
+    released = threading.Event()
+
+    async def blocks(completion):
+        return released.wait(600)
+
+    monkeypatch.setattr("groupwise.rewards.scoring._CANCELLING_SECONDS", 0.1)
+    try:
+        with pytest.raises(GroupwiseError, match="blocked the event loop"):
+            score(blocks)
+    finally:
+        released.set()
+
+
+def test_a_batch_without_scores_reports_no_reward():
+    with pytest.warns(GroupwiseWarning, match="left unscored"):
+        (step,) = tiny_trainer(rewards=lambda completion: 1 / 0, on_reward_error="unscored", steps=1).train()
+    assert math.isnan(step["reward"])
+    assert math.isnan(step["rewards/lambda/mean"])
 
 
 def test_a_batch_function_fails_for_its_whole_batch():

@@ -30,6 +30,7 @@ from tests.shared import SHARED, needs_shared
         ("no idea", "0", 0),
         ("9" * 5000, "9", 0),
         ("7", "seven", None),
+        ("7", ["7", "8"], 1),
     ],
     ids=lambda value: str(value)[:20],
 )

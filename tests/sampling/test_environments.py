@@ -94,6 +94,7 @@ def test_a_step_that_raises_leaves_only_its_episode_unscored():
         ({"reset": lambda self: ("text", {})}, "must return text or None"),
         ({"reset": lambda self: 1 / 0}, "Starting the environment .* ZeroDivisionError"),
         ({"step": lambda self, action: ("a", 1, False, False, {})}, r"must return \(observation, reward, done\)"),
+        ({"step": lambda self, action: ("a", False, 1.0)}, "and a bool"),
     ],
 )
 def test_a_broken_protocol_is_named(methods, message):
@@ -168,5 +169,8 @@ def test_a_server_that_does_not_fit_is_named(server_url, fields, options, messag
 
 
 def test_an_action_that_the_server_refuses_fails_its_episode(server_url):
-    with pytest.warns(GroupwiseWarning, match="refuses an action of words; check `action`"):
-        assert trainer_of(OpenEnv(server_url, action="words"), steps=1).train()[0]["episodes/failed"] == 8
+    with (
+        pytest.warns(GroupwiseWarning, match="refuses an action of words; check `action`"),
+        pytest.raises(GroupwiseError, match="every episode of the first batch"),
+    ):
+        trainer_of(OpenEnv(server_url, action="words"), steps=1).train()

@@ -12,6 +12,7 @@ import torch
 
 from groupwise import EndEpisode, GroupwiseError, GroupwiseWarning
 from groupwise.policy.decoding import TreeDecoding
+from groupwise.rewards import final_number
 from groupwise.sampling.tools import Toolbox
 from tests.chats import chat_tokenizer, chat_trainer, follow_scripts
 from tests.tiny import alone
@@ -211,6 +212,13 @@ def test_rewards_see_the_whole_episode_and_metrics_count_what_the_policy_wrote(m
         "tools/failure_frequency",
     )
     assert [step[name] for name in names] == [3, written / 2, 2, 1, 0.5]
+
+
+def test_the_arguments_of_a_call_do_not_pass_for_an_answer(monkeypatch):
+    follow_scripts(monkeypatch, ["Hm. " + call(a=1, b=2)], ["It is 2"])
+    rows = [{"prompt": "Add them.", "answer": "2"}]
+    trainer = chat_trainer(rows, final_number, tools=[add], config={"max_turns": 1})
+    assert trainer._answer(rows, 2)[1].by_reward == {"final_number": [0, 1]}
 
 
 def test_schemas_come_from_type_hints_and_hide_what_is_bound():

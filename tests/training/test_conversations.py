@@ -166,6 +166,14 @@ def test_a_group_column_joins_episodes_that_part_early():
     assert stored([row | {"group": 7} for row in EPISODES_THAT_PART_EARLY]).train()[0]["frac_reward_zero_std"] == 0
 
 
+def test_saved_rollouts_do_not_lose_their_reward_weights(tmp_path):
+    objective = Objective.preset("grpo", reward_weights=[1, -3])
+    (step,) = tiny_trainer(rewards=[vowels, vowels], objective=objective, steps=1, output_dir=tmp_path).train()
+    with pytest.raises(GroupwiseError, match=r"sampled with reward_weights=\[1.0, -3.0\]"):
+        stored(tmp_path / "rollouts.jsonl")
+    assert stored(tmp_path / "rollouts.jsonl", objective).train()[0]["reward"] == pytest.approx(step["reward"])
+
+
 def test_rollouts_of_another_tokenizer_are_refused(tmp_path):
     tiny_trainer(steps=1, output_dir=tmp_path).train()
     line = json.loads((tmp_path / "rollouts.jsonl").read_text().splitlines()[0])
@@ -187,6 +195,9 @@ def test_rollouts_of_another_tokenizer_are_refused(tmp_path):
         ([{"input_ids": [1, 8, 9], "assistant_mask": [0, 1, 1]}], {"masking_strategy": "sft"}, "prompt_length"),
         ([{"input_ids": [1, 800], "prompt_length": 1}], {}, "token id 800"),
         ([{"messages": chat("q", "x" * 600)}], {}, "Every conversation is too long"),
+        ([{"input_ids": [1, 8], "prompt_length": 1, "labels": [-100, 8]}], {}, "conversations, row 1: 'labels' is not"),
+        ([{"input_ids": [1, 8, 0], "prompt_length": 1, "attention_mask": [1, 1, 0]}], {}, "is padded"),
+        ([{"messages": HISTORY}], {"prompt_template": "Say {word}"}, "prompt_template has no effect"),
         (iter([]), {}, "no stream"),
         ([{"messages": HISTORY}], {"group_size": 4}, "group_size has no effect"),
         ([{"messages": HISTORY}], {"objective": Objective(sampler_correction_mode="token_mask")}, "needs log-probs"),

@@ -60,7 +60,9 @@ def function(key: str, value: Any, folder: Path) -> Callable[..., Any]:
     if ":" in text(f"Each of {key}", name):
         found = _defined(name, folder)
     elif (found := offered.get(key_name(name))) is None:
-        raise unknown_name(key.removesuffix("s"), name, [*offered, "FILE.py:FUNCTION"])
+        raise unknown_name(
+            key.removesuffix("s"), name, [*offered, "FILE.py:CLASS" if key == "environment" else "FILE.py:FUNCTION"]
+        )
 
     if found is OpenEnv or getattr(found, "makes_a_reward", False):
         first = next(iter(inspect.signature(found).parameters))

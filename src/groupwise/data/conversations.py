@@ -14,6 +14,7 @@ from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError
 from groupwise.types import Example, Prompt, Rollout, Turn, find_column
 
+_OTHER_MASKS = ("assistant_masks", "completion_mask", "labels")
 _DECIMAL_COMMA = re.compile(r"(?<=^0),|(?<=^-0),|,(?!\d{3}\s*$)")
 
 
@@ -50,9 +51,13 @@ def conversations_in(
 def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple[Marked, str]:
     """With the strategy that applies if none is set."""
     if (token_ids := _cell(row, "input_ids")) is not None:
-        flags = _cell(row, "assistant_mask")
+        flags, attended = _cell(row, "assistant_mask"), _cell(row, "attention_mask")
+        if flags is None and (other := next((name for name in _OTHER_MASKS if find_column(row, name)), None)):
+            raise GroupwiseError(f"{source}: {other!r} is not read. Give 'assistant_mask', with 1 on what is trained.")
         if not isinstance(token_ids, list) or any(type(token) is not int or token < 0 for token in token_ids):
             raise GroupwiseError(f"{source}: input_ids must be a list of token ids.")
+        if attended is not None and attended != [1] * len(token_ids):
+            raise GroupwiseError(f"{source} is padded, as its attention_mask shows. Save the rows without padding.")
         return marked_tokens(source, token_ids, _cell(row, "prompt_length"), flags), "sft" if flags is None else "rlhf"
 
     messages, completion, chat = _cell(row, "messages"), _cell(row, "completion"), _chat(source, row, encode.chat)
@@ -110,7 +115,8 @@ def _cell(row: Mapping[str, Any], name: str) -> Any:
 def _checked(source: str, name: str, messages: Any) -> Sequence:
     if not is_chat(messages):
         raise GroupwiseError(
-            f"{source}: {name!r} must be a list of messages with a role and content each, not {messages!r:.80}."
+            f"{source}: {name!r} must be {'text, or ' * (name == 'completion')}a list of messages with a role and "
+            f"content each, not {messages!r:.80}."
         )
     return messages
 

@@ -19,9 +19,9 @@ def is_stream(data: Any) -> bool:
     return not isinstance(data, Sized | os.PathLike)
 
 
-def source_rows(source: Source, data: Any, prompt_columns: Sequence[str]) -> Iterator[LabelledRow]:
+def source_rows(source: Source, data: Any, prompt_columns: Sequence[str], name: str = "data") -> Iterator[LabelledRow]:
     """`data` is the source, opened."""
-    name = str(source) if source.split else "data"
+    name = str(source) if source.split else name
     for label, row in read_rows(data, [source.original(column) for column in prompt_columns], name):
         yield label, source.renamed(label, row) if source.rename else row
 
@@ -36,6 +36,8 @@ def read_rows(data: Any, prompt_columns: Sequence[str] = ("prompt",), name: str 
             f"data must be rows, not a mapping with the keys {', '.join(map(str, data))}. "
             "Pass one split of a DatasetDict, or a list of dicts."
         )
+    elif hasattr(data, "iloc"):  # a DataFrame iterates over its columns' names
+        rows = _numbered(name, data.to_dict("records"))
     elif isinstance(data, Iterable) or hasattr(data, "__getitem__"):
         rows = _numbered(name, data)
     else:
@@ -56,6 +58,8 @@ def _numbered(name: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _read_file(path: Path, prompt_columns: Sequence[str]) -> Iterable[tuple[str, Any]]:
+    if path.is_dir():
+        raise GroupwiseError(f"{path} is a folder. Name a file in it, such as a run's rollouts.jsonl, or pass rows.")
     if not path.is_file():
         hint = "" if path.suffix else " For a hub dataset, give its split too, as in Source(id, split='train')."
         raise GroupwiseError(f"There is no data file {str(path)!r}.{hint}")

@@ -199,8 +199,9 @@ def _spread_over_tokens(by_turn: Tensor, turn_ids: Tensor) -> Tensor:
 
 
 def _mean_and_std(column: Tensor) -> tuple[float, float]:
+    """NaN if nothing was scored, since 0 would pass for a reward."""
     scored = column[~column.isnan()]
-    return float(scored.sum()) / max(len(scored), 1), sample_std(scored)
+    return (float(scored.sum()) / len(scored), sample_std(scored)) if len(scored) else (math.nan, math.nan)
 
 
 def _metrics_by_name(table: Tensor, names: Sequence[str]) -> dict[str, float]:

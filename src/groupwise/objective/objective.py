@@ -46,6 +46,8 @@ class Objective:
         surrogate = SURROGATES[self._loss.surrogate]
         self._parameters = surrogate.parameters(options)
         for name in options:
+            if name in ("per_turn_advantages", "masking_strategy", "resample_rounds"):
+                raise GroupwiseError(f"{name} belongs to the run: TrainConfig({name}=...).")
             if name not in self.options:
                 refuse_foreign("surrogate", SURROGATES, self._loss.surrogate, name)
                 refuse_foreign("advantage_estimator", ESTIMATORS, self._rule.settings.advantage_estimator, name)

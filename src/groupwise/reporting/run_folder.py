@@ -38,7 +38,9 @@ class RunFolder:
     def add_metrics(self, metrics: Mapping[str, float]) -> None:
         self._append("metrics.jsonl", [metrics])
 
-    def add_rollouts(self, groups: Sequence[Group], scores: Scores, advantages: Sequence[float]) -> None:
+    def add_rollouts(
+        self, groups: Sequence[Group], scores: Scores, advantages: Sequence[float], weights: Sequence[float] | None
+    ) -> None:
         rows = iter(range(len(advantages)))
         lines = [
             {
@@ -47,6 +49,7 @@ class RunFolder:
                 "prompt": group.prompt.content,
                 **({"prompt_messages": group.prompt.messages} if group.prompt.messages else {}),
                 "prompt_ids": group.prompt.token_ids,
+                **({"reward_weights": weights} if weights else {}),
                 "rollouts": [
                     {
                         "completion": rollout.text,

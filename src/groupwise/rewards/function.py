@@ -20,9 +20,15 @@ def _messages(_: Prompt, rollout: Rollout) -> list[Any]:
     return deepcopy(list(rollout.messages)) or [{"role": "assistant", "content": rollout.text}]
 
 
+def _said(_: Prompt, rollout: Rollout) -> str:
+    """Without tool calls, whose arguments would pass for an answer."""
+    last = next((each for each in reversed(rollout.messages) if each["role"] == "assistant"), {})
+    return last["content"] if "tool_calls" in last else rollout.text
+
+
 _PER_COMPLETION: dict[str, Callable[[Prompt, Rollout], Any]] = {
     "prompt": lambda prompt, _: deepcopy(prompt.content),  # rewards like to append to a chat
-    "completion": lambda _, rollout: rollout.text,
+    "completion": _said,
     "completion_ids": lambda _, rollout: list(rollout.token_ids),
     "completion_messages": _messages,
     "finish_reason": lambda _, rollout: rollout.finish_reason,

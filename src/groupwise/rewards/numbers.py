@@ -3,6 +3,9 @@
 import re
 from decimal import Decimal
 from fractions import Fraction
+from typing import Any
+
+from groupwise.rewards.text import written_answers
 
 # A minus sign after a word or bracket is a subtraction or a range.
 _NUMBER = re.compile(
@@ -14,13 +17,13 @@ _LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
-def final_number(completion: str, answer: str | float) -> float | None:
+def final_number(completion: str, answer: Any) -> float | None:
     """1 if the completion's last number equals the answer's, else 0. None if the answer holds no number.
 
-    "$1,200.00" is 1200 and "3/4" is 0.75. The answer may be a number or a worked solution, as in GSM8K.
+    "$1,200.00" is 1200 and "3/4" is 0.75. The answer may be a number, a worked solution as in GSM8K, or a list.
     """
-    expected = _last_number(format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer))
-    return None if expected is None else float(_last_number(completion) == expected)
+    expected = {_last_number(each) for each in written_answers(answer)} - {None}
+    return float(_last_number(completion) in expected) if expected else None
 
 
 def _last_number(text: str) -> Fraction | None:

@@ -15,6 +15,8 @@ from groupwise.rewards.function import RESERVED_NAMES, RewardError, RewardFuncti
 from groupwise.rewards.limits import Overdue, call_within
 from groupwise.types import ENVIRONMENT, Group, Prompt, Rollout, Scores
 
+_CANCELLING_SECONDS = 5
+
 
 @dataclass(frozen=True, slots=True)
 class TrainerState:
@@ -80,7 +82,12 @@ class Scorer:
         if any(inspect.isawaitable(result) for row in results for result in row):
             awaiting = on_the_event_loop(self._awaited(results))
             try:
-                results = awaiting.result()
+                results = awaiting.result(self._timeout and self._timeout + _CANCELLING_SECONDS)
+            except TimeoutError:  # nothing async can run any more, so no policy lets the run go on
+                raise RewardError(
+                    f"An async reward blocked the event loop past reward_timeout={self._timeout:g} seconds. Await its "
+                    "slow call, or make it a plain function."
+                ) from None
             finally:
                 awaiting.cancel()
         by_reward, failed = self._checked(results, [rollout for _, rollout in pairs])

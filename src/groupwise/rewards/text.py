@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 from groupwise.checks import flag, text, whole
@@ -17,10 +18,18 @@ def final_answer(completion: str) -> str:
     return (before.rpartition("<answer>")[2] if closed and "<answer>" in before else said).strip()
 
 
+def written_answers(answer: Any) -> list[str]:
+    """The one or several that are accepted, with no exponent in a float."""
+    return [format(Decimal(str(each)), "f") if isinstance(each, float) else str(each) for each in _listed(answer)]
+
+
+def _listed(answer: Any) -> list[Any]:
+    return [each for each in (answer if isinstance(answer, list | tuple) else [answer]) if each is not None]
+
+
 def exact_match(completion: str, answer: Any) -> float | None:
     """1 if the final answer is `answer`, or one of a list, but for spaces around it. None if `answer` is empty."""
-    listed = answer if isinstance(answer, list | tuple) else [answer]
-    accepted = {str(each).strip() for each in listed if each is not None} - {""}
+    accepted = {str(each).strip() for each in _listed(answer)} - {""}
     return float(final_answer(completion) in accepted) if accepted else None
 
 

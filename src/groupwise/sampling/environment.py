@@ -47,15 +47,15 @@ class Environment:
 
     def step(self, action: str) -> Outcome:
         match result := self._call(self._instance.step, action):
-            case (str() | None as observation, reward, done) if _is_reward(reward) and (
-                observation is not None or done
+            case (str() | None as observation, reward, done) if (
+                _is_reward(reward) and _is_flag(done) and (observation is not None or done)
             ):
                 return Outcome(
                     observation or "", None if reward is None or math.isnan(reward) else float(reward), bool(done)
                 )
         raise ProtocolError(
-            "The environment's step must return (observation, reward, done): text, a finite number or None, and a "
-            f"bool. It returned {result!r:.80}."
+            "The environment's step must return (observation, reward, done): text (or None, once done), a finite "
+            f"number or None, and a bool. It returned {result!r:.80}."
         )
 
     def close(self) -> None:
@@ -65,6 +65,11 @@ class Environment:
 
 class ProtocolError(GroupwiseError):
     """A fault that no episode could avoid, so it ends the run."""
+
+
+def _is_flag(value: Any) -> bool:
+    """Not any truth value, or (observation, done, reward) would pass."""
+    return isinstance(value.tolist() if hasattr(value, "tolist") else value, bool)
 
 
 def _is_reward(value: Any) -> bool:

@@ -6,7 +6,7 @@ from time import perf_counter
 
 from groupwise.data.feed import Feed
 from groupwise.data.masking import rollout_example, spans_in_prompt
-from groupwise.errors import warn
+from groupwise.errors import GroupwiseError, warn
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.policies import Policy
 from groupwise.reporting.lengths import episode_metrics, length_metrics
@@ -80,6 +80,11 @@ class SampledBatches:
 
         if (first := draw(config.prompts_per_batch)) is None:
             return None
+        if step == 0 and all(each.finish_reason == "error" for group in first.groups for each in group.rollouts):
+            raise GroupwiseError(
+                "The environment's step raised in every episode of the first batch; the warning above says why. It "
+                "must answer any text that a model can write."
+            )
         kept, sampled = with_ties_replaced(first, draw, config.resample_rounds, weights)
 
         def consume() -> dict[str, float]:

@@ -19,9 +19,9 @@ def check_sources(data: Any, conversations: Any, scorer: Scorer, environment: An
     if conversations is not None:
         if data is not None:
             raise GroupwiseError("data is prompts to sample from, and conversations need no sampling. Give only one.")
-        config.refuse_changed(
-            ("group_size", "resample_rounds"), unless="data to sample from, in place of conversations"
-        )
+        for name in ("group_size", "resample_rounds"):
+            if getattr(config, name) != getattr(TrainConfig, name):
+                raise GroupwiseError(f"{name} has no effect on conversations, since nothing is sampled. Remove it.")
         return
     if data is None and environment is None:
         raise GroupwiseError("There is nothing to train on. Give data and rewards, an environment, or conversations.")

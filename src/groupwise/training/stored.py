@@ -24,7 +24,7 @@ class StoredBatches:
 
     def __init__(self, data: Any, task: Task, objective: Objective, config: TrainConfig) -> None:
         self._config, self._weights = config, objective.reward_weights
-        self.conversations = _fitting(list(_read(data, task, config)), task, config)
+        self.conversations = _fitting(list(_read(data, task, objective, config)), task, config)
         self.names = list(dict.fromkeys(name for each in self.conversations for name in each.rewards))
         groups: dict[Hashable, list[Conversation]] = {}
         for number, conversation in enumerate(self.conversations):
@@ -77,17 +77,25 @@ class StoredBatches:
             warn(f"{alone} of {len(scored)} prompts have {advice}")
 
 
-def _read(data: Any, task: Task, config: TrainConfig) -> Iterator[Conversation]:
-    doubted = False
+def _read(data: Any, task: Task, objective: Objective, config: TrainConfig) -> Iterator[Conversation]:
+    doubted = templated = False
     for source in sources_of(data):
         if is_stream(rows := source.opened()) or source.weight != 1:
             raise GroupwiseError("conversations are read whole and grouped, so they take no stream and no weight.")
-        for label, row in source_rows(source, rows, [*task.encode.columns, "completion"]):
+        for label, row in source_rows(source, rows, [*task.encode.columns, "completion"], "conversations"):
             unread = [name for name in _NOT_REWARDS if find_column(row, name) and not find_column(row, "reward")]
             if unread and not doubted:
                 doubted = True
                 warn(f"{label} has {unread[0]!r}, which is not read. If that is its reward, name it 'reward'.")
+            if row.get("reward_weights") and objective.reward_weights is None:
+                raise GroupwiseError(
+                    f"{label} was sampled with reward_weights={row['reward_weights']}. Give the objective these, or "
+                    "others of your choice."
+                )
+            templated |= bool(find_column(row, "completion"))
             yield from conversations_in(label, row, task.encode, config.masking_strategy)
+    if not templated and not task.scorer.names:  # with rewards, it may serve `evaluate`
+        config.refuse_changed(["prompt_template"], unless="a 'completion' column")
 
 
 def _fitting(conversations: list[Conversation], task: Task, config: TrainConfig) -> list[Conversation]:

@@ -160,9 +160,10 @@ class Trainer:
         batch, scores = Batch.of(collected.examples, collected.group_ids, self.objective), collected.scores
         if not batch.mask.any():
             limits = f"max_new_tokens={config.max_new_tokens}" + " or max_turn_tokens" * bool(config.max_turn_tokens)
+            when, fix = (f"at {limits}", "Raise that, or set") if collected.groups else ("when it was sampled", "Set")
             warn(
-                f"Every completion of a batch was cut off at {limits} and masked, so it teaches nothing. Raise "
-                "max_new_tokens, or set the objective's mask_truncated_completions to False."
+                f"Every completion of a batch was cut off {when} and masked, so it teaches nothing. {fix} the "
+                "objective's mask_truncated_completions to False."
             )
         updates = batch.updates(config.steps_per_generation, config.num_iterations)[: config.steps - step]
         self._learner.prepare(batch, scores, updates)
@@ -170,9 +171,8 @@ class Trainer:
         if self._folder and step == 0:
             self._folder.start(self._recipe)
         if self._folder and collected.groups:
-            self._folder.add_rollouts(
-                collected.groups, scores, batch.advantages.view(len(batch.rows), -1)[:, 0].tolist()
-            )
+            advantages = batch.advantages.view(len(batch.rows), -1)[:, 0].tolist()
+            self._folder.add_rollouts(collected.groups, scores, advantages, self.objective.reward_weights)
         self._tokens += collected.tokens
         metrics = collected.consume() | {"num_tokens": self._tokens}
         self._pending.extend((batch, rows, metrics, scores) for rows in updates)
