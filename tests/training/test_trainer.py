@@ -117,7 +117,7 @@ def test_when_every_completion_is_truncated_and_masked_nothing_moves():
     model = tiny_model("phi")
     model.lm_head.bias.data[EOS] = -100
     trainer, before = tiny_trainer(model, objective="dapo", stop_token_ids=(), steps=1), weights(model)
-    with pytest.warns(GroupwiseWarning, match="Raise max_new_tokens"):
+    with pytest.warns(GroupwiseWarning, match="at max_new_tokens=9 and masked.* Raise that"):
         (step,) = trainer.train()
     assert (step["loss"], step["grad_norm"], step["completions/mean_length"]) == (0, 0, 9)
     assert all(map(math.isfinite, step.values()))
