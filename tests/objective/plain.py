@@ -1,7 +1,11 @@
 """The objective's plain twin: the documented formulas, one valid token at a time, with no masks to get wrong."""
 
+import math
+from random import Random
+
 import numpy
 import torch
+from scipy.special import rel_entr
 
 
 def exp(x):
@@ -20,7 +24,7 @@ def plain_loss(o, logps, mask, advantages, old_logps, ref_logps, entropies, samp
         return logps.new_zeros(())
     cut = numpy.quantile([h.item() for h in all_entropies], round(1 - o.top_entropy_quantile, 9)) - 1e-13
 
-    total = 0
+    total, picked = 0, picks(o, rows, logps.detach(), old_logps, advantages)
     for i, ts in rows:
         p, old, ref, s = (x[i, ts] for x in (logps, old_logps, ref_logps, sampling_logps))
         a = advantages[i, ts] if advantages.ndim == 2 else advantages[i].repeat(len(ts))
@@ -39,7 +43,7 @@ def plain_loss(o, logps, mask, advantages, old_logps, ref_logps, entropies, samp
             loss = (
                 gmpo(o, z, a, kept, t)
                 if o.surrogate == "gmpo"
-                else surrogate(o, z[t], p[t], a[t], pooled_w[t]) * kept[t]
+                else surrogate(o, z[t], p[t], old[t], a[t], pooled_w[t], (i, ts[t]) in picked) * kept[t]
             )
             if o.surrogate != "vespo":
                 loss = loss * w[t]
@@ -75,11 +79,51 @@ def weights(o, old, s, given):
     return w, pooled
 
 
-def surrogate(o, z, p, a, w):
+def upper(o):
+    return o.epsilon if o.epsilon_high is None else o.epsilon_high
+
+
+def picks(o, rows, logps, old_logps, advantages):
+    """The (row, place) pairs that clip_cov or kl_cov treats apart."""
+    if o.surrogate not in ("clip_cov", "kl_cov"):
+        return []
+    a = {(i, t): advantages[i, t] if advantages.ndim == 2 else advantages[i] for i, ts in rows for t in ts}
+    mean_a, mean_p = mean(list(a.values())), mean([logps[at] for at in a])
+    cov = {at: (a[at] - mean_a) * (logps[at] - mean_p) for at in a}
+    count = max(int(getattr(o, f"{o.surrogate}_ratio") * len(a) + 1e-9), 1)
+    if o.surrogate == "kl_cov":
+        return sorted(cov, key=lambda at: -cov[at])[:count]
+    candidates = []
+    for i, ts in rows:
+        for t, z in zip(ts, log_ratios(o.importance_sampling_level, logps[i, ts], old_logps[i, ts]), strict=True):
+            clipped = (a[i, t] > 0 and exp(z) > 1 + upper(o)) or (a[i, t] < 0 and exp(z) < 1 - o.epsilon)
+            if not clipped and o.clip_cov_lb < cov[i, t] < o.clip_cov_ub:
+                candidates.append((i, t))
+    return Random(f"{len(candidates)}/{len(a)}").sample(candidates, min(count, len(candidates)))
+
+
+def dppo_stops(o, p, old, a):
+    new, before = math.exp(p.item()), math.exp(old.item())
+    distance = abs(new - before)
+    if o.surrogate == "dppo_kl":
+        distance = rel_entr(before, new) + rel_entr(max(1 - before, 0), max(1 - new, 0))
+    return new > before and distance > upper(o) if a > 0 else new < before and distance > o.epsilon
+
+
+def surrogate(o, z, p, old, a, w, picked):
     rho = exp(z)
     if o.surrogate == "ppo":
-        high = 1 + (o.epsilon if o.epsilon_high is None else o.epsilon_high)
-        return -a * (min(rho, high) if a >= 0 else min(max(rho, 1 - o.epsilon), o.delta or float("inf")))
+        return -a * (min(rho, 1 + upper(o)) if a >= 0 else min(max(rho, 1 - o.epsilon), o.delta or float("inf")))
+    if o.surrogate == "clip_cov":
+        return -a * (min(rho, 1 + upper(o)) if a >= 0 else max(rho, 1 - o.epsilon)) * (not picked)
+    if o.surrogate == "kl_cov":
+        return -a * rho + o.kl_cov_coef * abs(z) * picked
+    if o.surrogate in ("dppo_tv", "dppo_kl"):
+        return -a * p * min(rho.item(), o.dppo_weight_max) * (not dppo_stops(o, p, old, a))
+    if o.surrogate == "topr":
+        return -a * p * (1 if a > o.topr_threshold else min(rho.item(), 1))
+    if o.surrogate == "opmd":
+        return -a * p / (1 + o.opmd_tau)
     if o.surrogate == "cispo":
         return -a * p * min(max(rho.item(), o.cispo_weight_min), o.cispo_weight_max)
     if o.surrogate == "sapo":
@@ -93,7 +137,7 @@ def surrogate(o, z, p, a, w):
 
 
 def gmpo(o, z, a, kept, t):
-    high = o.epsilon if o.epsilon_high is None else o.epsilon_high
+    high = upper(o)
     clipped = [
         min(z[u], z.new_tensor(high)) if a[u] > 0 else max(z[u], z.new_tensor(-o.epsilon)) if a[u] < 0 else z[u] * 0
         for u in range(len(z))

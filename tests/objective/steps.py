@@ -8,6 +8,7 @@ from groupwise import Objective
 from groupwise.objective.presets import PRESETS
 
 ALL_PRESETS = list(PRESETS)
+_PLANNED = ("entropies", "logps", "advantages", "old_logps")
 
 
 @dataclass
@@ -57,7 +58,7 @@ def run(objective, inputs, parts=None, **extra):
     if parts is None:
         outputs = [objective(**inputs, **extra)]
     else:
-        plan = objective.plan(inputs["mask"], entropies=inputs.get("entropies"))
+        plan = objective.plan(inputs["mask"], **{name: inputs.get(name) for name in _PLANNED})
         outputs = [objective(**{k: v[rows] for k, v in inputs.items()}, plan=plan[rows], **extra) for rows in parts]
     for output in outputs:
         output.loss.backward()

@@ -12,7 +12,7 @@ from groupwise.objective.options import AGGREGATIONS, KL_ESTIMATORS, SAMPLER_COR
 from tests.objective.plain import plain_loss
 from tests.objective.steps import assert_same, random_parts, random_step, run
 
-seeded = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+seeded = settings(max_examples=500, derandomize=True, deadline=None, database=None)
 
 PARAMETERS = {
     "ppo": {"epsilon": [3e-4, 0.2], "epsilon_high": [None, 4e-4, 0.28], "delta": [None, 1.3]},
@@ -22,6 +22,17 @@ PARAMETERS = {
     "gmpo": {"epsilon": [0.05, 0.4], "epsilon_high": [None, 0.1]},
     "importance_sampling": {},
     "reinforce": {},
+    "clip_cov": {
+        "epsilon": [0.05, 0.2],
+        "clip_cov_ratio": [2e-4, 0.3],
+        "clip_cov_lb": [-0.1, 0.1],
+        "clip_cov_ub": [0.5, 5],
+    },
+    "kl_cov": {"kl_cov_ratio": [2e-4, 0.3], "kl_cov_coef": [0.5, 1]},
+    "dppo_tv": {"epsilon": [0.01, 0.2], "epsilon_high": [None, 0.05], "dppo_weight_max": [1.1, 20]},
+    "dppo_kl": {"epsilon": [1e-3, 0.2], "epsilon_high": [None, 0.01], "dppo_weight_max": [1.1, 20]},
+    "topr": {"topr_threshold": [0, 0.5]},
+    "opmd": {"opmd_tau": [0.5, 1]},
 }
 
 
@@ -44,7 +55,7 @@ def objectives(draw):
         }
     )
     options |= pick(PARAMETERS[options["surrogate"]])
-    if options["surrogate"] != "reinforce":
+    if options["surrogate"] not in ("reinforce", "opmd"):
         options |= pick({"importance_sampling_level": LEVELS})
     if options["aggregation"] == "constant":
         options |= pick({"max_completion_length": [8, 100]})

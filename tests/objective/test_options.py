@@ -127,6 +127,21 @@ def test_luspo_ignores_padding(options, junk):
     torch.testing.assert_close(got.grad, torch.nn.functional.pad(want.grad, (0, 4)))
 
 
+@pytest.mark.parametrize("surrogate", ["clip_cov", "kl_cov", "dppo_tv", "dppo_kl", "topr", "opmd"])
+def test_each_parameter_of_a_surrogate_without_a_preset_changes_the_gradient(surrogate):
+    inputs = random_step(lengths=(3, 2) * 32, spread=2)
+    binding = {"epsilon": 1e-3, "epsilon_high": 0, "clip_cov_lb": -5, "clip_cov_ub": 1.1, "topr_threshold": -9}
+    before = run(preset("gspo", surrogate=surrogate, importance_sampling_level="token"), inputs)
+    for parameter in SURROGATES[surrogate].defaults:
+        options = {"surrogate": surrogate, "importance_sampling_level": "token", parameter: binding.get(parameter, 0.5)}
+        assert differ(before, run(preset("gspo", **options), inputs)), parameter
+
+
+def test_a_plan_for_a_covariance_surrogate_needs_the_steps_log_probs():
+    with pytest.raises(GroupwiseError, match="kl_cov picks from the whole step's tokens. Give plan"):
+        Objective(surrogate="kl_cov").plan(random_step()["mask"])
+
+
 def test_corrected_k2_and_k3_differ_in_value_only():
     k2, k3 = (run(Objective(beta=0.1, kl_estimator=name), random_step()) for name in ("k2", "k3"))
     assert k2.loss != pytest.approx(k3.loss)
@@ -236,6 +251,7 @@ def test_an_option_that_cannot_work_is_refused(options, message):
 
 def test_swapping_a_presets_surrogate_drops_the_old_ones_parameters():
     assert Objective.preset("gspo", surrogate="sapo").importance_sampling_level == "sequence"
+    assert Objective.preset("gspo", surrogate="opmd").importance_sampling_level == "token"
     assert Objective.preset("gspo", surrogate="reinforce").aggregation == "sequence_mean"
 
 

@@ -126,6 +126,24 @@ def test_rounding_does_not_part_tokens_of_one_context_at_the_entropy_cut(tmp_pat
     check(tmp_path, Objective(top_entropy_quantile=0.4), token_budget=1, max_new_tokens=2, group_size=8, steps=2)
 
 
+@pytest.mark.parametrize("token_budget", [20, 1000])
+@pytest.mark.parametrize(
+    ("options", "skips"),
+    [
+        ({"surrogate": "clip_cov", "clip_cov_ratio": 0.1, "clip_cov_lb": 0.1}, False),
+        ({"surrogate": "kl_cov", "kl_cov_ratio": 0.3}, False),
+        ({"surrogate": "dppo_tv", "epsilon": 1e-3}, True),
+        ({"surrogate": "dppo_kl", "epsilon": 1e-4}, True),
+        ({"surrogate": "topr"}, True),
+        ({"surrogate": "opmd"}, True),
+    ],
+    ids=str,
+)
+def test_every_surrogate_without_a_preset(tmp_path, options, skips, token_budget):
+    history = check(tmp_path, Objective(**options), token_budget=token_budget)
+    assert any(step["frac_rows_skipped"] for step in history) == skips
+
+
 def test_rows_are_skipped_only_while_the_adaptive_bonus_is_off(tmp_path):
     objective = Objective.preset("grpo", use_adaptive_entropy=True, entropy_target=10, entropy_coef_delta=0.1)
     history = check(tmp_path, objective, token_budget=30)

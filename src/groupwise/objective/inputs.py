@@ -59,10 +59,10 @@ def clean_inputs(
     mask: Tensor,
     advantages: Tensor,
     old_logps: Tensor | None,
-    ref_logps: Tensor | None,
-    entropies: Tensor | None,
-    sampling_logps: Tensor | None,
-    is_weights: Tensor | None,
+    ref_logps: Tensor | None = None,
+    entropies: Tensor | None = None,
+    sampling_logps: Tensor | None = None,
+    is_weights: Tensor | None = None,
 ) -> Inputs:
     mask = checked_mask(mask)
     check_shape("logps", logps, mask.shape)

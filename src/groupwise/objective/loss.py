@@ -4,7 +4,7 @@ l is the surrogate, w the sampler weight, g the off-policy mask, e the entropy f
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -36,11 +36,12 @@ def compute_loss(
     inputs: Inputs, plan: Plan, options: LossOptions, parameters: Mapping[str, Any], controller: EntropyController
 ) -> Loss:
     _require_inputs(inputs, options)
-    stats, mask, kept = Stats(), inputs.mask, plan.kept_in(inputs.mask)
+    stats, mask, kept = Stats(), inputs.mask, plan.laid_out(plan.kept, inputs.mask)
     log_ratio = inputs.logps - inputs.old_logps
     token_ratio = capped_exp(log_ratio)
 
-    loss = _aggregate(_weighted_surrogate(inputs, log_ratio, kept, options, parameters, stats), mask, plan, options)
+    picked = plan.laid_out(plan.picked, mask)
+    loss = _aggregate(_weighted_surrogate(inputs, kept, picked, options, parameters, stats), mask, plan, options)
     stats.record_total("pg_loss", loss)
 
     if inputs.ref_logps is not None:
@@ -65,13 +66,20 @@ def compute_loss(
     return Loss(loss, stats)
 
 
+@torch.no_grad()
+def with_picks(plan: Plan, step: Inputs, options: LossOptions, parameters: Mapping[str, Any]) -> Plan:
+    if (pick := SURROGATES[options.surrogate].pick) is None:
+        return plan
+    tokens = _tokens(step, options, plan.kept, plan.picked, torch.ones_like(step.logps), Stats())
+    return replace(plan, picked=pick(tokens, parameters).to(plan.mask.device))
+
+
 def _weighted_surrogate(
-    inputs: Inputs, log_ratio: Tensor, kept: Tensor, options: LossOptions, parameters: Mapping[str, Any], stats: Stats
+    inputs: Inputs, kept: Tensor, picked: Tensor, options: LossOptions, parameters: Mapping[str, Any], stats: Stats
 ) -> Tensor:
     surrogate, mask = SURROGATES[options.surrogate], inputs.mask
     weight, pooled_weight = sampler_weights(inputs, options, stats)
-    seen = torch.where(mask, pooled(log_ratio, mask, options.importance_sampling_level), 0)
-    tokens = Tokens(seen, inputs.logps, inputs.old_logps, inputs.advantages, mask, kept, pooled_weight, stats)
+    tokens = _tokens(inputs, options, kept, picked, pooled_weight, stats)
     losses = surrogate.function(tokens, **parameters)
     check_shape(f"The result of surrogate {options.surrogate!r}", losses, mask.shape)
     if not surrogate.applies_sampler_weight:
@@ -81,6 +89,12 @@ def _weighted_surrogate(
     if options.off_policy_mask_threshold is not None:
         losses = torch.where(on_policy_enough(inputs, options.off_policy_mask_threshold), losses, 0)
     return losses
+
+
+def _tokens(inputs: Inputs, options: LossOptions, kept: Tensor, picked: Tensor, weight: Tensor, stats: Stats) -> Tokens:
+    mask, logps, old_logps = inputs.mask, inputs.logps, inputs.old_logps
+    seen = torch.where(mask, pooled(logps - old_logps, mask, options.importance_sampling_level), 0)
+    return Tokens(seen, logps, old_logps, inputs.advantages, mask, kept, picked, weight, stats)
 
 
 def _aggregate(values: Tensor, mask: Tensor, plan: Plan, options: LossOptions) -> Tensor:

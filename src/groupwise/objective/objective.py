@@ -13,7 +13,7 @@ from groupwise.errors import GroupwiseError, unknown_name, warn
 from groupwise.objective.advantages import AdvantageOptions, AdvantageRule, Advantages, Table
 from groupwise.objective.estimators import ESTIMATORS
 from groupwise.objective.inputs import check_shape, checked_mask, clean_inputs, selected
-from groupwise.objective.loss import Loss, compute_loss
+from groupwise.objective.loss import Loss, compute_loss, with_picks
 from groupwise.objective.options import LossOptions
 from groupwise.objective.plan import Plan, plan_step
 from groupwise.objective.plugins import refuse_foreign
@@ -65,7 +65,7 @@ class Objective:
             own = defaults.get(part, "group_relative")
             if str(options.get(part, own)).lower() != own:
                 defaults = {key: value for key, value in defaults.items() if key not in registry[own].defaults}
-        if str(options.get("surrogate")).lower() == "reinforce":
+        if (swapped := SURROGATES.get(str(options.get("surrogate")).lower())) and not swapped.has_ratio:
             del defaults["importance_sampling_level"]
         objective = cls(**defaults | options)
         if name == "luspo" and objective._loss.importance_sampling_level == "token":
@@ -112,9 +112,29 @@ class Objective:
         check_shape("truncated", truncated, mask.shape[:1])
         return mask & ~(truncated.to(mask.device).bool()[:, None] & self._loss.mask_truncated_completions)
 
-    def plan(self, mask: Tensor, *, entropies: Tensor | None = None) -> Plan:
-        """Fix a whole step's counts and entropy filter. Then pass `plan[rows]` with each part."""
-        return plan_step(self._loss, mask, entropies)
+    def plan(
+        self,
+        mask: Tensor,
+        *,
+        entropies: Tensor | None = None,
+        logps: Tensor | None = None,
+        advantages: Tensor | None = None,
+        old_logps: Tensor | None = None,
+    ) -> Plan:
+        """Fix a whole step's counts and its choices of tokens. Then pass `plan[rows]` with each part.
+
+        The entropy filter needs `entropies`, and `clip_cov` and `kl_cov` need the other three.
+        """
+        plan = plan_step(self._loss, mask, entropies)
+        if not self._loss.picks_tokens:
+            return plan
+        if logps is None or advantages is None:
+            raise GroupwiseError(
+                f"{self._loss.surrogate} picks from the whole step's tokens. Give plan their logps=... and "
+                "advantages=..., and old_logps=... if the parts get them."
+            )
+        step = clean_inputs(logps=logps, mask=mask, advantages=advantages, old_logps=old_logps)
+        return with_picks(plan, step, self._loss, self._parameters)
 
     def entropy_controller(self) -> EntropyController:
         """Fresh state for `use_adaptive_entropy`. Pass it to each call, and `update` it after each step."""
@@ -155,7 +175,9 @@ class Objective:
             is_weights=is_weights,
         )
         if plan is None:
-            plan = self.plan(inputs.mask, entropies=inputs.entropies)
+            plan = with_picks(
+                plan_step(self._loss, inputs.mask, inputs.entropies), inputs, self._loss, self._parameters
+            )
         return compute_loss(inputs, plan, self._loss, self._parameters, controller or self.entropy_controller())
 
     def __getattr__(self, name: str) -> Any:

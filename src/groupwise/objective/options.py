@@ -67,5 +67,9 @@ class LossOptions(Checked):
         return self.top_entropy_quantile < 1
 
     @property
+    def picks_tokens(self) -> bool:
+        return SURROGATES[self.surrogate].pick is not None
+
+    @property
     def has_entropy_bonus(self) -> bool:
         return self.entropy_coef != 0 or self.use_adaptive_entropy

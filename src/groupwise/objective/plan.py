@@ -14,26 +14,27 @@ from groupwise.objective.options import LossOptions
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Step-wide counts, and the entropy filter of each row. `plan[rows]` keeps the counts and selects the rows."""
+    """Step-wide counts, and the choices among each row's tokens. `plan[rows]` keeps the counts and selects rows."""
 
     tokens: int
     live_rows: int
     kept_tokens: int
     mask: Tensor
     kept: Tensor  # stored, since a recomputed entropy can fall on the other side of the cut
+    picked: Tensor  # by a surrogate that ranks the step's tokens
 
     def __getitem__(self, rows: Any) -> "Plan":
-        mask, kept = torch.atleast_2d(self.mask[rows], self.kept[rows])
-        return replace(self, mask=mask, kept=kept)
+        mask, kept, picked = torch.atleast_2d(self.mask[rows], self.kept[rows], self.picked[rows])
+        return replace(self, mask=mask, kept=kept, picked=picked)
 
-    def kept_in(self, mask: Tensor) -> Tensor:
-        """The filter laid out like `mask`, which may be padded differently from the step's."""
+    def laid_out(self, choice: Tensor, mask: Tensor) -> Tensor:
+        """`kept` or `picked`, laid out like `mask`, which may be padded differently from the step's."""
         if not torch.equal(self.mask.sum(1).cpu(), mask.sum(1).cpu()):
             raise GroupwiseError(
                 f"The plan's {len(self.mask)} rows are not the {len(mask)} rows of this mask. "
                 "Pass plan[rows], with the same rows in the same order as the other inputs."
             )
-        return torch.zeros_like(mask).masked_scatter(mask, self.kept[self.mask].to(mask.device))
+        return torch.zeros_like(mask).masked_scatter(mask, choice[self.mask].to(mask.device))
 
 
 def plan_step(options: LossOptions, mask: Tensor, entropies: Tensor | None) -> Plan:
@@ -43,7 +44,7 @@ def plan_step(options: LossOptions, mask: Tensor, entropies: Tensor | None) -> P
             raise GroupwiseError("top_entropy_quantile below 1 needs entropies=..., of the whole step.")
         entropies = selected("entropies", entropies, mask, torch.promote_types(entropies.dtype, torch.float32))
         kept = _top_entropy(entropies.detach(), mask, options.top_entropy_quantile)
-    return Plan(int(mask.sum()), int(mask.any(1).sum()), int(kept.sum()), mask, kept)
+    return Plan(int(mask.sum()), int(mask.any(1).sum()), int(kept.sum()), mask, kept, torch.zeros_like(mask))
 
 
 def _top_entropy(entropies: Tensor, mask: Tensor, share: float) -> Tensor:

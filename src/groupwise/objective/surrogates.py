@@ -11,6 +11,7 @@ from torch import Tensor
 from groupwise.checks import number, optional
 from groupwise.errors import GroupwiseError
 from groupwise.objective.arithmetic import at_least, at_most, capped_exp, row_mean
+from groupwise.objective.covariance import covariances, drawn, largest
 from groupwise.objective.plugins import Plugin, register
 from groupwise.objective.stats import Stats
 
@@ -25,6 +26,7 @@ class Tokens:
     advantages: Tensor
     mask: Tensor
     _kept: Tensor  # valid, and past the entropy filter
+    _picked: Tensor  # by the surrogate's `pick`, from the whole step
     _weight: Tensor  # the sampler weight, pooled as the level pools the ratio
     _stats: Stats
 
@@ -36,6 +38,7 @@ class Tokens:
 @dataclass(frozen=True)
 class Surrogate(Plugin):
     check_together: Callable[[Mapping[str, Any]], None] | None = None
+    pick: Callable[[Tokens, Mapping[str, Any]], Tensor] | None = None  # a whole step's tokens to treat apart
     has_ratio: bool = True
     applies_entropy_filter: bool = False  # so it is not a factor on the result
     applies_sampler_weight: bool = False
@@ -104,6 +107,72 @@ def reinforce(tokens: Tokens) -> Tensor:
     return -tokens.advantages * tokens.logps
 
 
+def clip_cov(
+    tokens: Tokens,
+    *,
+    epsilon: float = 0.2,
+    epsilon_high: float | None = None,
+    clip_cov_ratio: float = 2e-4,
+    clip_cov_lb: float = 1.0,
+    clip_cov_ub: float = 5.0,
+) -> Tensor:
+    """PPO's clip, but 0 on a few tokens drawn from the unclipped ones whose covariance is within the bounds."""
+    return torch.where(tokens._picked, 0, ppo(tokens, epsilon=epsilon, epsilon_high=epsilon_high))
+
+
+def kl_cov(tokens: Tokens, *, kl_cov_ratio: float = 2e-4, kl_cov_coef: float = 1.0) -> Tensor:
+    """-A rho, plus a multiple of |z| on the few tokens of largest covariance."""
+    return importance_sampling(tokens) + kl_cov_coef * torch.where(tokens._picked, tokens.log_ratio.abs(), 0)
+
+
+def dppo_tv(
+    tokens: Tokens, *, epsilon: float = 0.2, epsilon_high: float | None = None, dppo_weight_max: float = 20.0
+) -> Tensor:
+    """-A p sg(min(rho, w_max)), but 0 once the token's probability has moved by more than epsilon as A pushes it."""
+    moved = capped_exp(tokens.logps) - capped_exp(tokens.old_logps)
+    return _within(tokens, moved < -epsilon, moved > _upper(epsilon, epsilon_high), dppo_weight_max)
+
+
+def dppo_kl(
+    tokens: Tokens, *, epsilon: float = 0.2, epsilon_high: float | None = None, dppo_weight_max: float = 20.0
+) -> Tensor:
+    """As `dppo_tv`, with the move measured by the KL between the old and new chances of this token or any other."""
+    old, new = tokens.old_logps, tokens.logps.detach()
+    old_rest, new_rest = (-logps.clamp(max=0).expm1() for logps in (old, new))
+    kl = capped_exp(old) * (old - new) + torch.xlogy(old_rest, old_rest) - torch.xlogy(old_rest, new_rest)
+    below, above = (new < old) & (kl > epsilon), (new > old) & (kl > _upper(epsilon, epsilon_high))
+    return _within(tokens, below, above, dppo_weight_max)
+
+
+def topr(tokens: Tokens, *, topr_threshold: float = 0.0) -> Tensor:
+    """-A p, times sg(min(rho, 1)) unless A is above the threshold (Le Roux et al. 2025)."""
+    return reinforce(tokens) * torch.where(tokens.advantages > topr_threshold, 1, tokens.ratio.detach().clamp(max=1))
+
+
+def opmd(tokens: Tokens, *, opmd_tau: float = 1.0) -> Tensor:
+    """-A p / (1 + tau): online policy mirror descent, as Trinity-RFT has it."""
+    return reinforce(tokens) / (1 + opmd_tau)
+
+
+def _pick_for_clip_cov(tokens: Tokens, parameters: Mapping[str, Any]) -> Tensor:
+    low, high = 1 - parameters["epsilon"], 1 + _upper(parameters["epsilon"], parameters["epsilon_high"])
+    ratio, advantages = tokens.ratio, tokens.advantages
+    clipped = ((advantages < 0) & (ratio < low)) | ((advantages > 0) & (ratio > high))
+    covariance = covariances(tokens.logps, advantages, tokens.mask)
+    within = (parameters["clip_cov_lb"] < covariance) & (covariance < parameters["clip_cov_ub"])
+    return drawn(tokens.mask & within & ~clipped, tokens.mask, parameters["clip_cov_ratio"])
+
+
+def _pick_for_kl_cov(tokens: Tokens, parameters: Mapping[str, Any]) -> Tensor:
+    return largest(covariances(tokens.logps, tokens.advantages, tokens.mask), tokens.mask, parameters["kl_cov_ratio"])
+
+
+def _within(tokens: Tokens, below: Tensor, above: Tensor, weight_max: float) -> Tensor:
+    _record_clipping(tokens, below=below, above=above)
+    weight = tokens.ratio.detach().clamp(max=weight_max)
+    return torch.where(torch.where(tokens.advantages > 0, above, below), 0, reinforce(tokens) * weight)
+
+
 def _upper(epsilon: float, epsilon_high: float | None) -> float:
     return epsilon if epsilon_high is None else epsilon_high
 
@@ -134,7 +203,12 @@ def _check_cispo_bounds(parameters: Mapping[str, Any]) -> None:
         raise GroupwiseError("cispo_weight_min must not be above cispo_weight_max.")
 
 
-_NOT_NEGATIVE, _POSITIVE = number(at_least=0), number(above=0)
+def _check_covariance_bounds(parameters: Mapping[str, Any]) -> None:
+    if parameters["clip_cov_lb"] >= parameters["clip_cov_ub"]:
+        raise GroupwiseError("clip_cov_lb must be below clip_cov_ub.")
+
+
+_NOT_NEGATIVE, _POSITIVE, _SHARE = number(at_least=0), number(above=0), number(above=0, at_most=1)
 _BOUNDS = {"epsilon": _NOT_NEGATIVE, "epsilon_high": optional(_NOT_NEGATIVE)}
 
 SURROGATES: dict[str, Surrogate] = {
@@ -152,6 +226,20 @@ SURROGATES: dict[str, Surrogate] = {
     "gmpo": Surrogate(gmpo, _BOUNDS, built_in=True, applies_entropy_filter=True),
     "importance_sampling": Surrogate(importance_sampling, built_in=True),
     "reinforce": Surrogate(reinforce, built_in=True, has_ratio=False),
+    "clip_cov": Surrogate(
+        clip_cov,
+        _BOUNDS | {"clip_cov_ratio": _SHARE, "clip_cov_lb": number(), "clip_cov_ub": number()},
+        built_in=True,
+        check_together=_check_covariance_bounds,
+        pick=_pick_for_clip_cov,
+    ),
+    "kl_cov": Surrogate(
+        kl_cov, {"kl_cov_ratio": _SHARE, "kl_cov_coef": _NOT_NEGATIVE}, built_in=True, pick=_pick_for_kl_cov
+    ),
+    "dppo_tv": Surrogate(dppo_tv, _BOUNDS | {"dppo_weight_max": _POSITIVE}, built_in=True),
+    "dppo_kl": Surrogate(dppo_kl, _BOUNDS | {"dppo_weight_max": _POSITIVE}, built_in=True),
+    "topr": Surrogate(topr, {"topr_threshold": number()}, built_in=True),
+    "opmd": Surrogate(opmd, {"opmd_tau": _NOT_NEGATIVE}, built_in=True, has_ratio=False),
 }
 
 FunctionT = TypeVar("FunctionT", bound=Callable[..., Tensor])

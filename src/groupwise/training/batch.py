@@ -60,10 +60,10 @@ class Batch:
     def live(self, rows: Sequence[int]) -> list[int]:
         return [row for row in rows if self.mask[row].any()]
 
-    def one_for_each_context(self, values: Tensor, rows: Sequence[int]) -> Tensor:
-        """`values`, made equal wherever `rows` score a token after the same tokens."""
-        tree = PrefixTree.of([self.rows[row].inputs for row in rows])
-        nodes = tree.scoring_nodes([self.rows[row].scored for row in rows])
+    def one_for_each_context(self, values: Tensor, rows: Sequence[int], *, and_token: bool = False) -> Tensor:
+        """`values`, made equal wherever `rows` score a token, or the same token, after the same tokens."""
+        tree = PrefixTree.of([self.rows[row].prompt + self.rows[row].completion for row in rows])
+        nodes = tree.scoring_nodes([[place + and_token for place in self.rows[row].scored] for row in rows])
         chosen = torch.zeros_like(self.trained)
         chosen[rows] = self.trained[rows]
         by_node = values.new_zeros(len(tree)).scatter_reduce(0, nodes, values[chosen], "amax", include_self=False)

@@ -76,8 +76,9 @@ class Learner:
         """Add up the gradient of the `trained` rows. `watched` rows have none, but their entropies count."""
         self._optimizer.zero_gradients()
         parts = self._micro_batches(batch, trained)
-        # The entropy filter is fixed for the whole step before any backward pass. The first part's real pass serves.
-        unseen = [row for part in parts[1:] for row in part.rows] if self._options.filters_by_entropy else []
+        # Choices of tokens are fixed for the whole step before any backward pass. The first part's real pass serves.
+        chooses = self._options.filters_by_entropy or self._options.picks_tokens
+        unseen = [row for part in parts[1:] for row in part.rows] if chooses else []
         logps, entropies = self._measure(self._policy, batch, watched + unseen)
 
         stats, plan = Stats(), None
@@ -85,21 +86,28 @@ class Learner:
             part_logps, part_entropies = self._score(self._policy, batch, part, checkpointed)
             if plan is None:
                 entropies[part, : part_entropies.shape[1]] = part_entropies.detach().double()
-                plan = self._plan(batch, rows, entropies)
+                logps[part, : part_logps.shape[1]] = part_logps.detach().double()
+                plan = self._plan(batch, rows, logps, entropies)
             result = self._loss(batch, part, plan, part_logps, part_entropies)
             result.loss.backward()
             stats += result.stats
-        plan = plan or self._plan(batch, rows, entropies)
+        plan = plan or self._plan(batch, rows, logps, entropies)
         # Made even for no rows, so that every step reports the same metrics.
         return stats + self._loss(batch, watched, plan, logps[watched], entropies[watched]).stats
 
-    def _plan(self, batch: Batch, rows: list[int], entropies: Tensor) -> Plan:
+    def _plan(self, batch: Batch, rows: list[int], logps: Tensor, entropies: Tensor) -> Plan:
         step_mask = torch.zeros_like(batch.mask)
         step_mask[rows] = batch.mask[rows]
-        # A group's first tokens tie in entropy. Micro-batches round differently, and the cut must not part them.
-        if self._options.filters_by_entropy and (live := batch.live(rows)):
-            entropies = batch.one_for_each_context(entropies, sorted(live))
-        return self._objective.plan(step_mask, entropies=entropies)
+        # A group's first tokens tie. Micro-batches round differently, and that must not decide among them.
+        live = sorted(batch.live(rows))
+        if self._options.filters_by_entropy and live:
+            entropies = batch.one_for_each_context(entropies, live)
+        if self._options.picks_tokens and live:
+            logps = batch.one_for_each_context(logps, live, and_token=True)
+        old_logps = torch.where(batch.old_logps.isnan(), logps, batch.old_logps)
+        return self._objective.plan(
+            step_mask, entropies=entropies, logps=logps, advantages=batch.advantages, old_logps=old_logps
+        )
 
     def _loss(self, batch: Batch, part: list[int], plan: Plan, logps: Tensor, entropies: Tensor) -> Loss:
         columns = slice(logps.shape[1])
@@ -149,5 +157,5 @@ class Learner:
     @property
     def _zero_advantage_is_inert(self) -> bool:
         """Whether such a row adds nothing to this step's loss. Nothing is assumed about a user's surrogate."""
-        built_in = SURROGATES[self._options.surrogate].built_in
-        return built_in and not self._options.kl_in_loss and self._controller.alpha == 0
+        known = SURROGATES[self._options.surrogate].built_in and not self._options.picks_tokens
+        return known and not self._options.kl_in_loss and self._controller.alpha == 0
