@@ -47,11 +47,30 @@ ON_THE_FALLBACK = {
     "mamba": {"state_size": 4},
 }
 ARCHITECTURES = ON_THE_TREE | ON_THE_FALLBACK
+# They add nothing that a speed-up or the sampler's options could meet, so only test_architectures.py runs them.
+FURTHER = {
+    "qwen2": _MODERN,
+    "gemma3_text": _MODERN
+    | {"sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 2.0},
+    "phi3": _MODERN,
+    "olmo2": _MODERN,
+    "cohere": _MODERN | {"logit_scale": 0.5},
+    "mixtral": _MODERN | {"num_local_experts": 4, "num_experts_per_tok": 2},
+    "qwen3_moe": _MODERN | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
+    "qwen3_5_text": _MODERN
+    | {
+        "layer_types": ["linear_attention", "full_attention"],
+        "linear_key_head_dim": 8,
+        "linear_value_head_dim": 8,
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+    },
+}
 
 
 def tiny_model(kind="llama", seed=0, **changes):
     """With eager attention, so that its own forward pass is as plain as can be."""
-    config = AutoConfig.for_model(kind, **_COMMON | ARCHITECTURES.get(kind, _MODERN) | changes)
+    config = AutoConfig.for_model(kind, **_COMMON | (ARCHITECTURES | FURTHER).get(kind, _MODERN) | changes)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
@@ -93,7 +112,8 @@ class Echo:
         return f"heard {'x' * 3 * len(action)}"[:20], vowels(action), self.turns == 3 or "c" in action
 
 
-def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callbacks=(), environment=None, **config):
+def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callbacks=(), **config):
+    arguments = {name: config.pop(name) for name in ("environment", "peft_config", "ref_model") if name in config}
     defaults = {
         "steps": 2,
         "prompts_per_batch": 2,
@@ -108,11 +128,11 @@ def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callba
         tiny_model() if model is None else model,
         rows() if data is None else data,
         rewards,
-        environment=environment,
         objective=objective,
         tokenizer=tiny_tokenizer(),
         config=TrainConfig(**defaults | config),
         callbacks=callbacks,
+        **arguments,
     )
 
 

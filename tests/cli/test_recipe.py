@@ -177,3 +177,8 @@ def test_a_mistake_in_them_names_the_fix(old, new, message):
     Path("own.py").write_text(OWN_CODE)
     with pytest.raises(GroupwiseError, match=message):
         read(AGENT.replace(old, new))
+
+
+def test_an_adapter_and_a_reference():
+    arguments = read(RECIPE + "peft_config: {R: 4, lora-alpha: 8}", "--ref_model", "other/model")
+    assert (arguments["peft_config"], arguments["ref_model"]) == ({"r": 4, "lora_alpha": 8}, "other/model")

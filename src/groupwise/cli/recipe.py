@@ -15,7 +15,7 @@ from groupwise.sampling.settings import SamplingSettings
 from groupwise.training.config import TrainConfig
 
 _TEXT_FLAGS = (
-    *("model", "tokenizer", "data", "conversations"),
+    *("model", "ref_model", "tokenizer", "data", "conversations"),
     *("output_dir", "prompt_column", "prompt_template", "system_prompt"),
 )
 _EVALUATE_KEYS = ("data", "samples", "threshold", "success_reward", *SamplingSettings.names())
@@ -34,7 +34,9 @@ def _evaluation(key: str, value: Any, folder: Path) -> dict[str, Any]:
 
 _READERS = {
     "model": _model,
+    "ref_model": _model,
     "tokenizer": _model,
+    "peft_config": lambda key, value, _folder: section(key, value),
     "data": references.data,
     "conversations": references.data,
     "rewards": references.functions,

@@ -1,4 +1,4 @@
-"""Loading and saving. Tokenizer and config load first, so that input is checked before the weights are read."""
+"""Loading. Tokenizer and config load first, so that input is checked before the weights are read."""
 
 import os
 from collections.abc import Iterator
@@ -13,33 +13,43 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoTokenizer,
-    GenerationConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
 )
-from transformers.utils import logging
+from transformers.utils import has_file, logging
 
-from groupwise.errors import GroupwiseError, warn
+from groupwise.errors import GroupwiseError
+from groupwise.policy import adapters
 
 
 class ModelSource:
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
-        self._loaded: PreTrainedModel | None = None
+    def __init__(self, model: Any, tokenizer: Any = None, peft_config: Any = None) -> None:
+        self._loaded: Any = None
+        self._base: str | None = None  # of a saved adapter
+        self.peft_config = None if peft_config is None else adapters.lora_config(peft_config)
+        inner = adapters.unwrapped(model)
         if isinstance(model, str | os.PathLike):
             self.name = os.path.expanduser(model)  # noqa: PTH111 - a hub id is not a path
             with _explained("model", self.name):
-                self.config = AutoConfig.from_pretrained(self.name)
+                self._base = adapters.base_of(self.name)
+            with _explained("base model" if self._base else "model", self._base or self.name):
+                self.config = AutoConfig.from_pretrained(self._base or self.name)
             if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
                 raise GroupwiseError(f"{self.name!r} is a {self.config.model_type} model, not a causal language model.")
-            tokenizer = self.name if tokenizer is None else tokenizer
-        elif isinstance(model, PreTrainedModel) and model.can_generate() and not model.config.is_encoder_decoder:
-            self._loaded, self.config, self.name = model, model.config, model.name_or_path or type(model).__name__
+            if tokenizer is None:
+                tokenizer = self._base if self._base and not has_file(self.name, "tokenizer_config.json") else self.name
+        elif isinstance(inner, PreTrainedModel) and inner.can_generate() and not inner.config.is_encoder_decoder:
+            self._loaded, self.config, self.name = model, inner.config, inner.name_or_path or type(inner).__name__
+            if inner is not model:
+                adapters.lora_config(model.active_peft_config)
             if tokenizer is None:
                 raise GroupwiseError("A model that is already loaded needs tokenizer=... as well.")
         else:
             raise GroupwiseError(
                 f"model must be a hub id, a folder or a transformers causal language model, not {type(model).__name__}."
             )
+        if self.peft_config is not None and (self._base or hasattr(inner, "peft_config")):
+            raise GroupwiseError("This model has an adapter already, which is trained further. Remove peft_config.")
         self.tokenizer = _tokenizer(tokenizer)
 
     @property
@@ -56,44 +66,45 @@ class ModelSource:
         """The accelerator that a loaded model is already on."""
         return self._loaded.device if self._loaded is not None and self._loaded.device.type != "cpu" else None
 
-    def load(self, device: torch.device) -> PreTrainedModel:
-        """In float32 or wider: updates of a usual size round to nothing in half-precision weights."""
+    def load(self, device: torch.device, seed: int = 0) -> Any:
+        """In float32 or wider: updates of a usual size round to nothing in half-precision weights.
+
+        With an adapter, the result is peft's wrapper. `seed` fixes a new adapter's weights.
+        """
         model = self._loaded
         if model is None:
-            with _explained("model", self.name), _quiet_transformers():
-                model = AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
-        if not any(parameter.requires_grad for parameter in model.parameters()):
-            raise GroupwiseError("No parameter of the model requires a gradient. Call model.requires_grad_(True).")
+            with _explained("model", self.name), quiet_transformers():
+                name = self._base or self.name
+                # An adapter records this name, and must find its base from any folder.
+                name = str(Path(name).resolve()) if Path(name).is_dir() else name
+                model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+                model = adapters.with_saved_adapter(model, self.name) if self._base else model
         if self.tokenizer.vocab_size > (embedded := len(model.get_input_embeddings().weight)):
             raise GroupwiseError(
                 f"The tokenizer has {self.tokenizer.vocab_size:,} tokens and the model {embedded:,}. "
                 "Use the model's own tokenizer."
             )
-        return model.to(device, torch.promote_types(model.dtype, torch.float32))
+        if self.peft_config is not None:
+            model = adapters.with_new_adapter(model, self.peft_config, seed)
+        # torch's own conversion leaves a quantised model's packed weights alone, where transformers' refuses.
+        torch.nn.Module.to(model, device, torch.promote_types(model.dtype, torch.float32))
+        return model
 
 
-def save_model(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, folder: Path) -> None:
-    if any(".base_layer." in name for name in model.state_dict()) and not getattr(
-        model, "_hf_peft_config_loaded", False
-    ):
-        warn(
-            "This model has injected adapters, which from_pretrained will not restore. To open the saved weights, "
-            "inject the same adapters into the base model and call load_state_dict."
+def check_trainable(model: Any) -> None:
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        fix = (
+            "Load its adapter with is_trainable=True"
+            if adapters.is_adapted(model)
+            else "Call model.requires_grad_(True)"
         )
-    folder.mkdir(parents=True, exist_ok=True)  # save_pretrained only logs that a file is in the way
-    # transformers can refuse to save generation settings that it loaded, and would lose the weights over them.
-    shipped, model.generation_config = model.generation_config, GenerationConfig()
-    try:
-        with _quiet_transformers():
-            model.save_pretrained(folder)
-    finally:
-        model.generation_config = shipped
-    shipped.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
-    tokenizer.save_pretrained(folder)
+        raise GroupwiseError(f"No parameter of the model requires a gradient. {fix}.")
+    if getattr(model, "is_quantized", False) and not hasattr(model, "peft_config"):
+        raise GroupwiseError("A quantised model's weights cannot be trained. Give peft_config, to train an adapter.")
 
 
 @contextmanager
-def _quiet_transformers() -> Iterator[None]:
+def quiet_transformers() -> Iterator[None]:
     """Its progress bars would litter a log file."""
     was_enabled = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
@@ -117,6 +128,8 @@ def _tokenizer(tokenizer: Any) -> PreTrainedTokenizerBase:
 def _explained(kind: str, name: str) -> Iterator[None]:
     try:
         yield
+    except GroupwiseError:
+        raise
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
         detail = str(error).strip().partition("\n")[0]
         if isinstance(error, SafetensorError):

@@ -55,6 +55,10 @@ class TrainConfig(SamplingSettings):
     adam_epsilon: float = option(1e-8, number(above=0))
     max_grad_norm: float | None = option(1.0, optional(number(at_least=0)))  # None or 0: no clipping
 
+    sync_ref_model: bool = option(False, flag)  # makes the reference a moving average of the policy
+    ref_model_sync_steps: int = option(512, whole(at_least=1))
+    ref_model_mixup_alpha: float = option(0.6, number(above=0, at_most=1))  # the policy's share
+
     prompt_column: str = option("prompt", text)
     prompt_template: str | None = option(None, optional(text))
     system_prompt: str | None = option(None, optional(text))
@@ -95,6 +99,13 @@ class TrainConfig(SamplingSettings):
                 raise GroupwiseError("prompt_template and prompt_column both say what the prompt is. Keep one.")
             if not columns_in(self.prompt_template):
                 raise GroupwiseError("prompt_template names no column. Write one in braces, as in 'Solve: {question}'.")
+        if not self.sync_ref_model:
+            self.refuse_changed(("ref_model_sync_steps", "ref_model_mixup_alpha"), unless="sync_ref_model")
+        elif self.ref_model_sync_steps >= self.steps:
+            raise GroupwiseError(
+                f"With ref_model_sync_steps={self.ref_model_sync_steps}, the reference would never move within "
+                f"{self.steps} steps. Lower it."
+            )
         if self.resample_rounds and self.group_size == 1:
             raise GroupwiseError("With group_size=1 every group is tied. Raise it, or remove resample_rounds.")
         if self.steps_per_generation > (rows := self.prompts_per_batch * self.group_size):

@@ -7,6 +7,7 @@ from groupwise.calling import name_of
 from groupwise.data.feed import Feed
 from groupwise.data.source import sources_of
 from groupwise.objective.objective import Objective
+from groupwise.policy.loading import ModelSource
 from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
 from groupwise.training.config import TrainConfig
 from groupwise.training.stored import StoredBatches
@@ -27,8 +28,10 @@ def describe(
     if isinstance(policy, PlainPolicy):
         path = f"plain padded rows and generate, which is slower, because {policy.reason}"
     rows, about_data, about_batch = _sampled(data, config) if isinstance(data, Feed) else _stored(data, config)
+    size, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
+    parameters = f"{size / 1e6:,.1f}M parameters" + (f" ({trained:,} trained)" if trained < size else "")
     lines = [
-        f"Model: {task.source.name}, {model.num_parameters() / 1e6:,.1f}M parameters, {precision} on {model.device}",
+        f"Model: {task.source.name}, {parameters}, {precision} on {model.device}",
         f"Path: {path}",
         f"Data: {about_data}",
         f"Batch: {about_batch}, for {config.steps_per_generation * config.num_iterations} of the {config.steps} steps",
@@ -49,10 +52,12 @@ def describe(
 
 
 def resolved_recipe(
-    task: Task, data: Any, conversations: Any, objective: Objective, config: TrainConfig
+    task: Task, data: Any, conversations: Any, reference: ModelSource | None, objective: Objective, config: TrainConfig
 ) -> dict[str, Any]:
     recipe = {"model": task.source.name, "data": _named(data), "rewards": task.scorer.names}
-    extras = {"conversations": _named(conversations)}
+    extras = {"conversations": _named(conversations), "ref_model": reference and reference.name}
+    if (adapter := task.source.peft_config) is not None:
+        extras["peft_config"] = {k: sorted(v) if isinstance(v, set) else v for k, v in adapter.to_dict().items()}
     if (agent := task.agent) is not None:
         extras |= {"tools": agent.toolbox.names, "environment": agent.environment and name_of(agent.environment)}
     recipe |= {key: value for key, value in extras.items() if value}

@@ -1,7 +1,6 @@
 """From a scored rollout batch to new weights, in micro-batches that change nothing but speed and memory."""
 
 from collections.abc import Sequence
-from copy import deepcopy
 
 import torch
 from torch import Tensor
@@ -16,19 +15,20 @@ from groupwise.policy.policies import Policy
 from groupwise.training.batch import Batch
 from groupwise.training.config import TrainConfig
 from groupwise.training.optimizer import Optimizer
+from groupwise.training.reference import move_towards
 from groupwise.training.weighing import advantages_of
 from groupwise.types import Scores
 
 
 class Learner:
-    def __init__(self, policy: Policy, objective: Objective, config: TrainConfig, budget: TokenBudget) -> None:
+    def __init__(
+        self, policy: Policy, reference: Policy | None, objective: Objective, config: TrainConfig, budget: TokenBudget
+    ) -> None:
         self._policy, self._objective, self._config, self._budget = policy, objective, config, budget
         self._options = objective._loss
         self._optimizer = Optimizer(policy.model, config)
         self._controller = objective.entropy_controller()
-        self.reference = deepcopy(policy) if self._options.beta > 0 else None
-        if self.reference is not None:
-            self.reference.model.requires_grad_(False).zero_grad()
+        self.reference, self._steps = reference, 0
 
     def prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> None:
         """Fix what all of the batch's `updates` share: advantages, and old and reference log-probs."""
@@ -49,7 +49,11 @@ class Learner:
         stats = self._budget.within(attempt)
         self._controller.update(stats)
         skipped = {"frac_rows_skipped": (len(live) - len(trained)) / max(len(live), 1)}
-        return stats.metrics | self._optimizer.step() | skipped
+        about_step, config = self._optimizer.step(), self._config
+        self._steps += 1
+        if self.reference is not None and config.sync_ref_model and self._steps % config.ref_model_sync_steps == 0:
+            move_towards(self.reference, self._policy, config.ref_model_mixup_alpha)
+        return stats.metrics | about_step | skipped
 
     def _prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> None:
         used = sorted({row for rows in updates for row in rows})
@@ -129,7 +133,11 @@ class Learner:
     def _measure(self, policy: Policy, batch: Batch, rows: list[int]) -> tuple[Tensor, Tensor]:
         """Log-probs and entropies in the batch's shape, with NaN outside `rows`."""
         tables = torch.full((2, *batch.mask.shape), torch.nan, dtype=torch.float64)
-        for part, _ in self._micro_batches(batch, rows):
+        parts = [part.rows for part in self._micro_batches(batch, rows)]
+        if type(policy) is not type(self._policy):  # padded rows cost more than the same rows as a tree
+            split = policy.split([batch.rows[row] for row in rows], self._budget.tokens)
+            parts = [[rows[index] for index in part] for part in split]
+        for part in parts:
             values = torch.stack(self._score(policy, batch, part, checkpointed=False))
             tables[:, part, : values.shape[-1]] = values.double()
         return tables[0], tables[1]

@@ -11,14 +11,16 @@ from typing import Any
 from groupwise.checks import number, whole
 from groupwise.errors import GroupwiseError, unknown_name, warn
 from groupwise.objective.objective import Objective
+from groupwise.policy.adapters import unwrapped
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.device import keep_freed_memory, pick_bf16, pick_device
-from groupwise.policy.loading import ModelSource, save_model
+from groupwise.policy.loading import ModelSource, check_trainable
+from groupwise.policy.saving import save_model
 from groupwise.reporting.progress import Progress
 from groupwise.reporting.run_folder import RunFolder
 from groupwise.rewards.scoring import Scorer
 from groupwise.sampling.tools import Toolbox
-from groupwise.training import setup
+from groupwise.training import reference, setup
 from groupwise.training.batch import Batch
 from groupwise.training.config import TrainConfig
 from groupwise.training.description import describe, resolved_recipe
@@ -38,7 +40,7 @@ class Trainer:
     """Trains `model` in place. Every argument is checked before the weights are loaded.
 
     Args:
-        model: a hub id, a folder, or a loaded transformers model together with `tokenizer`.
+        model: a hub id, a folder, or a loaded transformers model together with `tokenizer`. Each may be a LoRA adapter.
         data: a JSON(L), CSV, TSV or Parquet file, a list of dicts, a `datasets.Dataset`, any iterable of rows,
             a `Source`, or a list of sources to mix.
         rewards: functions that score completions. Each receives, by keyword, what it names.
@@ -46,6 +48,8 @@ class Trainer:
         environment: makes a new object with `reset` and `step` for each episode.
         conversations: in place of `data`, stored ones to learn from. Rewards then serve only `evaluate`.
         objective: an `Objective`, or the name of a preset.
+        peft_config: a `LoraConfig`, or its keys, to train a new adapter.
+        ref_model: what the KL penalty measures against, in place of the starting model.
         callbacks: functions that receive each step's metrics.
     """
 
@@ -61,6 +65,8 @@ class Trainer:
         objective: Objective | str = "dapo",
         config: TrainConfig | None = None,
         tokenizer: Any = None,
+        peft_config: Any = None,
+        ref_model: Any = None,
         callbacks: Sequence[Callable[[Metrics], object]] = (),
     ) -> None:
         self.config = config = TrainConfig() if config is None else config
@@ -74,7 +80,8 @@ class Trainer:
         setup.check_sources(data, conversations, scorer, environment, config)
         self.objective = setup.fitted_objective(objective, config, scorer if conversations is None else None)
         self._folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
-        source = ModelSource(model, tokenizer)
+        source = ModelSource(model, tokenizer, peft_config)
+        other = reference.checked_source(ref_model, model, source, self.objective, config)
         device = (config.device is None and source.device()) or pick_device(config.device)
         pick_bf16(device, config.bf16)  # refused before the weights load
         task = Task(source, scorer, toolbox, environment, config)
@@ -86,17 +93,19 @@ class Trainer:
             stored = StoredBatches(conversations, task, self.objective, config)
         setup.warn_of_doubtful_settings(config)
 
-        self.model, self.tokenizer = source.load(device), source.tokenizer
+        self.model, self.tokenizer = source.load(device, config.seed), source.tokenizer
+        check_trainable(self.model)
         keep_freed_memory()
         self._progress = Progress(config.steps, shown=config.progress)
-        self._policy = make_policy(self.model, config, source.context_length, self._progress.say)
+        self._policy = make_policy(unwrapped(self.model), config, source.context_length, self._progress.say)
+        frozen = reference.make_reference(self._policy, other) if self.objective.beta > 0 else None
         self._budget = TokenBudget(self._policy, config.token_budget)
-        self._learner = Learner(self._policy, self.objective, config, self._budget)
+        self._learner = Learner(self._policy, frozen, self.objective, config, self._budget)
         self._player = Player(task, self._policy, self._budget, config)
         self._batches = (
             SampledBatches(self._player, feed, self.objective.reward_weights) if conversations is None else stored
         )
-        self._recipe = resolved_recipe(task, data, conversations, self.objective, config)
+        self._recipe = resolved_recipe(task, data, conversations, other, self.objective, config)
         self._progress.say(
             describe(task, self._policy, feed if conversations is None else stored, config, self._budget.tokens)
         )
@@ -148,9 +157,9 @@ class Trainer:
         summary = summarise(groups, scores, reward_weights=weights, threshold=threshold, success_reward=success_reward)
         return scores.beside(summary | self._player.metrics(groups, scores) | {"prompts": len(groups)})
 
-    def save(self, folder: str | os.PathLike[str]) -> None:
-        """Write the model and its tokenizer, for `from_pretrained`."""
-        save_model(self.model, self.tokenizer, Path(folder).expanduser())
+    def save(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
+        """Write the model and its tokenizer, for `from_pretrained`. An adapter is saved alone, unless merged."""
+        save_model(self.model, self.tokenizer, Path(folder).expanduser(), merge=merge)
 
     def _collect(self) -> Metrics:
         """Get and weigh the next batch, and queue its updates. Returns the time that sampling and scoring took."""

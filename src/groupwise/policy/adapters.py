@@ -1,0 +1,73 @@
+"""LoRA through peft. It puts its layers inside the transformers model, which every pass then uses as it is."""
+
+import json
+import sys
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import PreTrainedModel
+from transformers.utils import find_adapter_config_file
+
+from groupwise.errors import GroupwiseError, optional_package, unknown_name
+
+
+def is_adapted(model: Any) -> bool:
+    """Whether it is in peft's wrapper."""
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def unwrapped(model: Any) -> Any:
+    return model.get_base_model() if is_adapted(model) else model
+
+
+def base_of(name: str) -> str | None:
+    """The base model's name, if `name` is a saved adapter."""
+    if (file := find_adapter_config_file(name)) is None:
+        return None
+    lora_config(_peft().PeftConfig.from_pretrained(name))
+    if not (base := json.loads(Path(file).read_text(encoding="utf-8")).get("base_model_name_or_path")):
+        raise GroupwiseError(f"The adapter {name!r} names no base model. Load it with peft, and pass the result.")
+    return base
+
+
+def lora_config(given: Any) -> Any:
+    """A `LoraConfig` of our own, from one or from its keys."""
+    peft = _peft()
+    if isinstance(given, Mapping):
+        keys = [field.name for field in fields(peft.LoraConfig)]
+        if unknown := [key for key in given if key not in keys]:
+            raise unknown_name("key of peft_config", unknown[0], keys)
+        try:
+            given = peft.LoraConfig(**{"task_type": "CAUSAL_LM", **given})
+        except (TypeError, ValueError) as error:
+            raise GroupwiseError(f"peft refuses peft_config: {error}") from error
+    # Other methods, and activated LoRA, act in the wrapper's own forward pass.
+    if type(given) is not peft.LoraConfig or given.alora_invocation_tokens:
+        raise GroupwiseError(f"An adapter must be LoRA, without invocation tokens, and not {given!r:.60}.")
+    return deepcopy(given)
+
+
+def with_new_adapter(model: PreTrainedModel, config: Any, seed: int) -> Any:
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            return _peft().get_peft_model(model, config)
+    except (TypeError, ValueError) as error:
+        raise GroupwiseError(f"peft cannot add this adapter: {error} Check peft_config's target_modules.") from error
+
+
+def with_saved_adapter(model: PreTrainedModel, name: str) -> Any:
+    return _peft().PeftModel.from_pretrained(model, name, is_trainable=True)
+
+
+def merged(model: Any) -> PreTrainedModel:
+    """A copy: adding an adapter to the base and taking it off again would not restore the base."""
+    return deepcopy(model).merge_and_unload()
+
+
+def _peft() -> Any:
+    return optional_package("peft", "peft")
