@@ -9,7 +9,7 @@ from groupwise.cli.recipe import read_recipe
 from groupwise.objective.surrogates import SURROGATES
 from tests.chats import chat, chat_trainer
 from tests.shared import ROOT
-from tests.tiny import Echo, tiny_trainer
+from tests.tiny import Echo, tiny_model, tiny_trainer
 
 
 def page(name):
@@ -93,6 +93,7 @@ def test_the_documented_metrics_are_the_logged_ones():
         chat_trainer(
             environment=Echo, tools=[page_count], config={"max_turn_tokens": 2, "on_reward_error": "unscored"}
         ),
+        tiny_trainer(tiny_model("mixtral"), steps=1),
         chat_trainer(conversations=[{"messages": chat("Hi", "Hello")}]),
     ]
     logged = {name.replace("environment", "vowels") for trainer in trainers for name in trainer.train()[0]}

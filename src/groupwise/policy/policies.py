@@ -74,6 +74,10 @@ class Policy(ABC):
         """In a micro-batch of these rows."""
 
     @abstractmethod
+    def copies(self, rows: Sequence[Row]) -> Tensor:
+        """For each of those tokens, the number of rows that it stands for."""
+
+    @abstractmethod
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         """As `score`, but one row's tokens after another's."""
 
@@ -130,6 +134,9 @@ class TreePolicy(Policy):
         ordered = [(), *sorted(row.inputs for row in rows)]
         return sum(len(row) - shared_length(before, row) for before, row in pairwise(ordered))
 
+    def copies(self, rows: Sequence[Row]) -> Tensor:
+        return torch.cat(PrefixTree.of([row.inputs for row in rows]).paths).bincount()
+
     @contextmanager
     def decoder(self, prefill_tokens: int) -> Iterator[Callable[..., TreeDecoding]]:
         """Starts decodings of the weights as they are now, which must not change within the block."""
@@ -181,12 +188,15 @@ class PlainPolicy(Policy):
     def computed_tokens(self, rows: Sequence[Row]) -> int:
         return len(rows) * max(len(row.inputs) for row in rows)
 
+    def copies(self, rows: Sequence[Row]) -> Tensor:
+        return pad_sequence([torch.ones(len(row.inputs), dtype=torch.long) for row in rows], batch_first=True).flatten()
+
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         device = self.model.device
         token_ids = pad_sequence([torch.tensor(row.inputs) for row in rows], batch_first=True).to(device)
-        attended = torch.arange(token_ids.shape[1]) < torch.tensor([[len(row.inputs)] for row in rows])
+        attended = self.copies(rows).view(token_ids.shape)
         with autocast(self.model, self.bf16):
-            output = self.model(input_ids=token_ids, attention_mask=attended.long().to(device), use_cache=False)
+            output = self.model(input_ids=token_ids, attention_mask=attended.to(device), use_cache=False)
         places = [(number, place - 1) for number, row in enumerate(rows) for place in row.scored]
         logits = output.logits[tuple(torch.tensor(places, device=device).T)]
         logps = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)

@@ -42,11 +42,12 @@ class Batch:
     ref_logps: Tensor | None = None
 
     @classmethod
-    def of(cls, examples: Sequence[Example], group_ids: list[int], objective: Objective) -> "Batch":
+    def of(cls, examples: Sequence[Example], group_ids: list[int], objective: Objective, *, whole: bool) -> "Batch":
+        """With `whole`, every token is computed, also those after the last trained one."""
         logps = pad_sequence([torch.tensor(each.logps, dtype=torch.float64) for each in examples], batch_first=True)
         turn_ids = pad_sequence([torch.tensor(each.turn_ids) for each in examples], batch_first=True, padding_value=-1)
         return cls(
-            rows=[_row(each) for each in examples],
+            rows=[_row(each, whole) for each in examples],
             group_ids=group_ids,
             trained=turn_ids >= 0,
             mask=objective.loss_mask(turn_ids >= 0, torch.tensor([each.truncated for each in examples])),
@@ -75,8 +76,9 @@ class Batch:
         return [part.tolist() for part in parts] * passes
 
 
-def _row(example: Example) -> Row:
-    """Nothing after the last trained token is computed."""
+def _row(example: Example, whole: bool) -> Row:
     end = example.trained[-1] + 1
     start = min(example.prompt_length, end - 1)
-    return Row(example.token_ids[:start], example.token_ids[start:end], example.trained)
+    # A row's last token is never an input, so a whole one gets a filler.
+    completion = (*example.token_ids[start:], 0) if whole else example.token_ids[start:end]
+    return Row(example.token_ids[:start], completion, example.trained)

@@ -55,6 +55,8 @@ class TrainConfig(SamplingSettings):
     adam_epsilon: float = option(1e-8, number(above=0))
     max_grad_norm: float | None = option(1.0, optional(number(at_least=0)))  # None or 0: no clipping
 
+    router_aux_loss_coef: float | None = option(None, optional(number(at_least=0)))  # None: the model's own
+
     sync_ref_model: bool = option(False, flag)  # makes the reference a moving average of the policy
     ref_model_sync_steps: int = option(512, whole(at_least=1))
     ref_model_mixup_alpha: float = option(0.6, number(above=0, at_most=1))  # the policy's share

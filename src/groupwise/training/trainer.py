@@ -166,7 +166,8 @@ class Trainer:
         config, step = self.config, len(self.history)
         if (collected := self._batches.collect(step)) is None:
             return {}
-        batch, scores = Batch.of(collected.examples, collected.group_ids, self.objective), collected.scores
+        whole, scores = self._learner.router_loss is not None, collected.scores
+        batch = Batch.of(collected.examples, collected.group_ids, self.objective, whole=whole)
         if not batch.mask.any():
             limits = f"max_new_tokens={config.max_new_tokens}" + " or max_turn_tokens" * bool(config.max_turn_tokens)
             when, fix = (f"at {limits}", "Raise that, or set") if collected.groups else ("when it was sampled", "Set")

@@ -1,0 +1,64 @@
+"""The router loss against transformers' own, on whole padded rows."""
+
+import json
+
+import pytest
+import torch
+from torch.nn.utils.rnn import pad_sequence
+
+from groupwise import GroupwiseError
+from groupwise.policy.policies import PlainPolicy
+from tests.objective.steps import ALL_PRESETS
+from tests.tiny import assert_same_gradients, take_gradients, tiny_model, tiny_trainer
+
+
+def step_of(monkeypatch, kind="mixtral", **options):
+    """Its metrics and gradients."""
+    trainer, gradients = tiny_trainer(tiny_model(kind), steps=1, **options), {}
+    monkeypatch.setattr(
+        trainer._learner._optimizer, "step", lambda: gradients.update(take_gradients(trainer.model)) or {}
+    )
+    return trainer.train()[0], gradients
+
+
+@pytest.mark.parametrize(
+    ("kind", "token_budget", "checkpointing", "on_the_tree"),
+    [
+        ("mixtral", 1000, False, True),
+        ("mixtral", 15, False, True),
+        ("mixtral", 40, False, False),
+        ("qwen3_moe", 15, True, True),
+        ("gpt_oss", 15, False, True),
+    ],
+)
+def test_it_equals_the_unpacked_one(monkeypatch, tmp_path, kind, token_budget, checkpointing, on_the_tree):
+    if not on_the_tree:
+        monkeypatch.setattr("groupwise.training.machinery.choose_policy", PlainPolicy)
+    options = {"token_budget": token_budget, "gradient_checkpointing": checkpointing, "output_dir": tmp_path}
+    # Tied rewards leave the router loss alone, and dapo masks the rows that were cut off.
+    step, got = step_of(monkeypatch, kind, rewards=lambda completion: 1, objective="dapo", **options)
+
+    groups = [json.loads(line) for line in (tmp_path / "rollouts.jsonl").read_text().splitlines()]
+    rows = [torch.tensor(each["prompt_ids"] + own["completion_ids"]) for each in groups for own in each["rollouts"]]
+    token_ids, attended = (pad_sequence(each, batch_first=True) for each in (rows, list(map(torch.ones_like, rows))))
+    twin = tiny_model(kind)
+    want = twin(token_ids, attention_mask=attended, output_router_logits=True).aux_loss
+    (twin.config.router_aux_loss_coef * want).backward()
+
+    assert step["aux_loss"] == pytest.approx(want.item(), rel=1e-5)
+    assert step["loss"] == pytest.approx(twin.config.router_aux_loss_coef * want.item(), rel=1e-5)
+    assert_same_gradients(got, take_gradients(twin))
+
+
+@pytest.mark.parametrize("name", ALL_PRESETS)
+def test_it_changes_the_routers_gradient_under_every_preset(monkeypatch, name):
+    (off, without), (on, with_it) = (step_of(monkeypatch, objective=name, router_aux_loss_coef=c) for c in (0, 1))
+    router = "model.layers.0.mlp.gate.weight"
+    assert "aux_loss" not in off
+    assert on["loss"] == pytest.approx(off["loss"] + on["aux_loss"], abs=1e-5)
+    assert (with_it[router] - without[router]).norm() > 1e-2
+
+
+def test_a_dense_model_refuses_the_coefficient():
+    with pytest.raises(GroupwiseError, match="has no router loss"):
+        tiny_trainer(router_aux_loss_coef=0.1)
