@@ -8,7 +8,7 @@ objective:
   preset: dapo
   mask_truncated_completions: false # rambling on to the limit is a mistake to learn from
 config:
-  steps: 40
+  steps: 30
   learning_rate: 1e-5
   lr_scheduler_type: constant
   shuffle_dataset: false # each batch then holds the eight kinds of story
