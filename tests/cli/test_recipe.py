@@ -1,5 +1,6 @@
 """Recipes and flags become the same arguments as the Python call."""
 
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from groupwise import GroupwiseError, Objective, Source, TrainConfig
 from groupwise.cli.recipe import read_recipe
 from groupwise.rewards import final_number
+from tests.shared import ROOT
 
 RECIPE = """\
 model: some/model
@@ -182,3 +184,12 @@ def test_a_mistake_in_them_names_the_fix(old, new, message):
 def test_an_adapter_and_a_reference():
     arguments = read(RECIPE + "peft_config: {R: 4, lora-alpha: 8}", "--ref_model", "other/model")
     assert (arguments["peft_config"], arguments["ref_model"]) == ({"r": 4, "lora_alpha": 8}, "other/model")
+
+
+def test_the_calculator_recipes_show_every_sign_and_hold_problems_out():
+    warm, learn = (read_recipe(ROOT / f"recipes/calculator/{name}.yaml") for name in ("warm_start", "train"))
+    (calculate,), shown = learn["tools"], [row["messages"] for row in warm["conversations"]]
+    signs = Counter(call["tool_calls"][0]["arguments"]["expression"].split()[1] for _, call, *_ in shown)
+    assert len(signs) == 4 and max(signs.values()) < 0.4 * len(shown)
+    assert not {row["prompt"] for row in learn["data"]} & {row["prompt"] for row in learn["evaluate"]["data"]}
+    assert calculate("20046 / 39") == "514"
