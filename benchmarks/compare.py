@@ -28,7 +28,7 @@ def checked_names(names: list[str] | None) -> list[str]:
 def _row(name: str, side: str, result: Measurement, ours: Measurement) -> str:
     seconds, sampling = result.mean("seconds"), result.mean("sampling_seconds")
     share = ""
-    if result is ours:
+    if result is ours and ours.limit_seconds:
         share = f"{ours.mean('limit_seconds') / seconds:.0%} ({ours.mean('weights_limit_seconds') / seconds:.0%})"
     ratio = "" if result is ours else f"{result.seconds_per_token / ours.seconds_per_token:.1f}"
     return (
@@ -43,20 +43,20 @@ def main(
     data: DataOption = DATA,
     steps: Annotated[int, typer.Option(min=3, help="For each side. The first is dropped.")] = 3,
 ) -> None:
-    """Time a step of groupwise and of TRL, tuned and with its defaults. Takes about an hour on two cores."""
+    """Time a step of groupwise and of TRL, tuned and with its defaults. Takes about two hours on two cores."""
     tuned = {name: best_settings(WORKLOADS[name], data) for name in checked_names(workloads)}
     print(processor(), *(f"TRL's best on {name}: {settings}" for name, settings in tuned.items()), "", sep="\n")
     print(f"| {_COLUMNS.replace(',', ' |')} |\n{'|---' * len(_COLUMNS.split(','))}|", flush=True)
     results: dict[str, dict[str, Measurement]] = {}
     RESULTS.parent.mkdir(exist_ok=True)
     for name, settings in tuned.items():
-        sides = results[name] = {}
+        workload, sides = WORKLOADS[name], results.setdefault(name, {})
         for label, side, options in (
-            ("groupwise", "groupwise", {"with_limit": True}),
+            ("groupwise", "groupwise", {"with_limit": not (workload.lora or workload.pictures)}),
             ("TRL, tuned", "trl", settings | {"keep_heap": True}),
             ("TRL, defaults", "trl", {}),
         ):
-            sides[label] = measure(side, WORKLOADS[name], data, steps, **options)
+            sides[label] = measure(side, workload, data, steps, **options)
             print(_row(name, label, sides[label], sides["groupwise"]), flush=True)
             RESULTS.write_text(json.dumps(results, default=asdict))
 

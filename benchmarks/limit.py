@@ -91,7 +91,7 @@ class Passes:
 class _WeightProducts:
     def __init__(self, model: Any) -> None:
         def joined(layer: nn.Module) -> list[Tensor]:
-            groups = list(sibling_linears(layer))
+            groups = list(sibling_linears(layer, plain_linears(layer)))
             singles = [[each] for each in plain_linears(layer) if not any(each in group for group in groups)]
             return [torch.cat([each.weight for each in group]) for group in groups + singles]
 

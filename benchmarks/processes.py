@@ -16,7 +16,7 @@ from benchmarks.workloads import Measurement, Workload
 ROOT = Path(__file__).parents[1]
 DATA = ROOT.parent / "shared/gsm8k/train.jsonl"
 PEER = ROOT / ".venv-trl"
-_PEER_PACKAGES = ["trl==1.16.0", "torch", "transformers"]
+_PEER_PACKAGES = ["trl==1.16.0", "torch", "transformers", "peft", "pillow"]
 _MEMORY_CAP = 16 << 30
 _KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "MALLOC_TOP_PAD_": str(64 << 20)}
 
@@ -52,9 +52,9 @@ def processor() -> str:
 
 def _peer_python() -> Path:
     python, installed = PEER / "bin/python", PEER / ".installed"
-    if not installed.exists():
+    if not installed.exists() or installed.read_text().split() != _PEER_PACKAGES:
         subprocess.run([sys.executable, "-m", "venv", PEER], check=True)
         install = [python, "-m", "pip", "install", "--quiet", "--constraint", ROOT / "constraints.txt"]
         subprocess.run([*install, *_PEER_PACKAGES], check=True, stdout=sys.stderr)
-        installed.touch()
+        installed.write_text(" ".join(_PEER_PACKAGES))
     return python

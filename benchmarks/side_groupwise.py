@@ -9,7 +9,8 @@ from typing import Any
 
 import groupwise as gw
 from benchmarks.agent import agent_tokenizer, search
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, Measurement, Workload, hashed, peak_gib
+from benchmarks.vision import vision_processor
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, LORA, Measurement, Workload, hashed, peak_gib
 
 
 def make_trainer(
@@ -19,10 +20,14 @@ def make_trainer(
     from groupwise.rewards import final_number
 
     warnings.filterwarnings("ignore", "The data ran out")
-    agent = {}
+    extras = {}
     if workload.turns > 1:
-        agent = {"tools": [search], "tokenizer": agent_tokenizer()}
+        extras = {"tools": [search], "tokenizer": agent_tokenizer()}
         settings |= {"max_turns": workload.turns, "max_turn_tokens": workload.new_tokens}
+    if workload.lora:
+        extras = {"peft_config": LORA}
+    if workload.pictures:
+        extras = {"tokenizer": vision_processor()}
     config = gw.TrainConfig(
         prompts_per_batch=workload.prompts,
         group_size=GROUP_SIZE,
@@ -33,7 +38,7 @@ def make_trainer(
     )
     objective = gw.Objective.preset("dapo", mask_truncated_completions=False)
     rows, reward = iter(workload.rows(data, steps)), final_number if real_reward else hashed
-    return gw.Trainer(MODEL, rows, reward, objective=objective, config=config, callbacks=[callback], **agent)
+    return gw.Trainer(workload.model, rows, reward, objective=objective, config=config, callbacks=[callback], **extras)
 
 
 def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:

@@ -8,12 +8,14 @@ from time import perf_counter
 from typing import Any
 
 from benchmarks.agent import agent_tokenizer, search
-from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, MODEL, Measurement, Workload, hashed, peak_gib
+from benchmarks.vision import vision_processor
+from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, LORA, Measurement, Workload, hashed, peak_gib
 
 
 def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:
     started, result = perf_counter(), Measurement()
     from datasets import Dataset
+    from peft import LoraConfig
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
@@ -38,11 +40,15 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
             result.sampled_tokens[-1] += sum(map(len, generated[0]))
             return generated
 
-    agent = {}
+    extras = {}
     if workload.turns > 1:
-        agent = {"tools": [search], "processing_class": agent_tokenizer()}
+        extras = {"tools": [search], "processing_class": agent_tokenizer()}
         settings["max_tool_calling_iterations"] = workload.turns - 1
         settings["generation_kwargs"] = {"max_new_tokens": workload.new_tokens}
+    if workload.lora:
+        extras = {"peft_config": LoraConfig(**LORA)}
+    if workload.pictures:
+        extras = {"processing_class": vision_processor()}
     rows = settings.get("per_device_train_batch_size", GRPOConfig.per_device_train_batch_size)
     with TemporaryDirectory() as folder:
         config = GRPOConfig(
@@ -62,7 +68,7 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
             **settings,
         )
         dataset = Dataset.from_list(workload.rows(data, steps))
-        Timed(MODEL, hashed, config, dataset, callbacks=[Clock()], **agent).train()
+        Timed(workload.model, hashed, config, dataset, callbacks=[Clock()], **extras).train()
     result.peak_gib = peak_gib()
     return result
 

@@ -9,9 +9,12 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from benchmarks.vision import VISION_MODEL, picture_row
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GROUP_SIZE = 8
 LEARNING_RATE = 1e-6
+LORA = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
 _FIRST_ROW = 100
 _RESULT_TOKENS = 32
 _SYSTEM_CHARACTERS = 1135  # 500 tokens, with the tool's schema
@@ -24,8 +27,16 @@ class Workload:
     worked_examples: int = 0
     turns: int = 1  # with more, a tool answers between them, and the examples are a system prompt
     trl_starting_rows: int = 2  # in a micro-batch
+    lora: bool = False
+    pictures: bool = False
+
+    @property
+    def model(self) -> str:
+        return VISION_MODEL if self.pictures else MODEL
 
     def rows(self, data: Path, steps: int) -> list[dict[str, Any]]:
+        if self.pictures:
+            return [picture_row(number) for number in range(steps * self.prompts)]
         problems = [json.loads(line) for line in data.read_text(encoding="utf-8").splitlines()]
         examples = "".join(f"{p['question']}\n{p['answer']}\n\n" for p in problems[: self.worked_examples])
         asked = problems[_FIRST_ROW : _FIRST_ROW + steps * self.prompts]
@@ -48,6 +59,8 @@ WORKLOADS = {
     "long": Workload(prompts=2, new_tokens=384),
     "context": Workload(prompts=2, new_tokens=32, worked_examples=4),
     "agent": Workload(prompts=2, new_tokens=32, worked_examples=4, turns=4),
+    "lora": Workload(prompts=4, new_tokens=128, trl_starting_rows=4, lora=True),
+    "vision": Workload(prompts=2, new_tokens=32, pictures=True),
 }
 
 

@@ -114,6 +114,7 @@ class Echo:
 
 def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callbacks=(), **config):
     arguments = {name: config.pop(name) for name in ("environment", "peft_config", "ref_model") if name in config}
+    tokenizer = config.pop("tokenizer", None) or tiny_tokenizer()
     defaults = {
         "steps": 2,
         "prompts_per_batch": 2,
@@ -129,7 +130,7 @@ def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callba
         rows() if data is None else data,
         rewards,
         objective=objective,
-        tokenizer=tiny_tokenizer(),
+        tokenizer=tokenizer,
         config=TrainConfig(**defaults | config),
         callbacks=callbacks,
         **arguments,

@@ -20,12 +20,28 @@ ENVIRONMENT = "environment"  # the name of an environment's rewards among the ot
 
 
 @dataclass(frozen=True, slots=True)
+class Images:
+    """A prompt's pictures, as its model's processor made them."""
+
+    key: int  # negative; equal only for the same pictures after the same tokens
+    places: tuple[int, ...] = field(compare=False)  # of the placeholder tokens
+    inputs: Mapping[str, Any] = field(compare=False, repr=False)  # for the model, the prompt's input_ids among them
+
+    def keyed(self, token_ids: Sequence[int]) -> tuple[int, ...]:
+        """With the key for each placeholder, so that prompts with other pictures do not look alike."""
+        places = set(self.places)
+        return tuple(self.key if place in places else token for place, token in enumerate(token_ids))
+
+
+@dataclass(frozen=True, slots=True)
 class Prompt:
     source: str  # where its row came from, for messages: "train.jsonl, line 3"
     content: str | list[Message]  # as the row has it
     token_ids: tuple[int, ...]  # what sampler and trainer both see
     columns: Mapping[str, Any]  # the row's other fields, untouched
     messages: tuple[Message, ...] = ()  # those that `token_ids` render, the system prompt included; none for plain text
+    pictures: tuple[Any, ...] = ()  # paths, bytes or PIL images
+    images: Images | None = None  # once it is drawn. Until then `token_ids` has just one mark for each picture
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +63,7 @@ class Rollout:
     policy_version: int  # optimizer steps taken before it was sampled
     turns: tuple[Turn, ...] = ()  # only for an episode
     messages: tuple[Message, ...] = ()  # an episode's turns and the replies to them
+    routes: tuple[bytes, ...] = ()  # of a mixture of experts, for each token that it wrote: see policy/routing.py
 
     @property
     def written(self) -> list[Span]:
@@ -104,6 +121,8 @@ class Example:
     turn_ids: tuple[int, ...]  # of each trained token. What precedes a turn counts as its own
     turn_rewards: tuple[float | None, ...] = ()
     truncated: bool = False
+    images: Images | None = None
+    routes: tuple[bytes, ...] = ()  # of each trained token; empty for one that was not sampled
 
 
 def find_column(row: Mapping[str, Any], name: str) -> str | None:

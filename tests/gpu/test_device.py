@@ -10,7 +10,8 @@ import torch
 
 from groupwise import GroupwiseWarning, Objective, TrainConfig
 from groupwise.policy.backbone import Speedup
-from groupwise.training.machinery import make_policy
+from groupwise.policy.probe import choose_policy
+from groupwise.training.machinery import sped_up_policy
 from tests.policy.test_scoring import branching_rows
 from tests.sampling.test_sampler import sample, sampler_of
 from tests.tiny import alone, take_gradients, tiny_model, tiny_trainer, weights
@@ -42,7 +43,7 @@ def flat_gradient(model):
 def test_scoring_and_sampling(device, kind, bf16, compiled):
     twin, tolerance = tiny_model(kind, **WIDE), 0.05 if bf16 else 1e-3
     config, notes = TrainConfig(bf16=bf16, torch_compile=compiled and device != "mps"), []
-    policy = make_policy(deepcopy(twin).to(device), config, 512, notes.extend)
+    policy = sped_up_policy(choose_policy(deepcopy(twin).to(device)), config, 512, notes.extend)
     if device == "cuda":
         assert Speedup.FLEX in policy.speedups, notes
         assert Speedup.GRAPHS in policy.speedups or kind == "gpt_oss", notes  # its experts are chosen on the host

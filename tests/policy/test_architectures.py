@@ -7,10 +7,12 @@ import torch
 
 from groupwise.policy.policies import TreePolicy
 from groupwise.policy.probe import choose_policy
+from groupwise.policy.rows import Row
 from tests.policy.test_scoring import assert_matches_plain_twin, branching_rows
 from tests.sampling.test_sampler import sample, sampler_of
 from tests.shared import ROOT
-from tests.tiny import ARCHITECTURES, FURTHER, tiny_model
+from tests.tiny import ARCHITECTURES, FURTHER, assert_same_gradients, take_gradients, tiny_model
+from tests.tiny_vision import VISION, alone_with_pictures, own_inputs, picture_rows, tiny_vision_model, vision_trainer
 
 
 def claimed_paths():
@@ -19,7 +21,7 @@ def claimed_paths():
 
 
 def test_the_table_lists_what_is_tested():
-    assert claimed_paths().keys() == (ARCHITECTURES | FURTHER).keys()
+    assert claimed_paths().keys() == (ARCHITECTURES | FURTHER | VISION).keys()
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES | FURTHER)
@@ -31,3 +33,26 @@ def test_path_scores_gradients_and_greedy_samples(kind):
         prompt = torch.tensor([group.prompt.token_ids])
         want = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=12, do_sample=False)
         assert [list(rollout.token_ids) for rollout in group.rollouts] == [want[0, prompt.shape[1] :].tolist()] * 2
+
+
+@pytest.mark.parametrize("kind", VISION)
+def test_the_same_with_pictures(kind):
+    trainer, (twin, processor), data = vision_trainer(kind, stop_token_ids=()), tiny_vision_model(kind), picture_rows()
+    policy = trainer._policy
+    assert isinstance(policy, TreePolicy) == (claimed_paths()[kind] == "Prefix tree"), getattr(policy, "reason", "")
+
+    prompts, completions = trainer._player.task.feed(data, trainer.config, False).one_pass, [(7, 8, 9), (7, 10, 11)]
+    rows = [Row.of(prompt.token_ids, prompt.images, each) for prompt in prompts for each in completions]
+    want = torch.stack([alone_with_pictures(twin, processor, row, each) for row in data for each in completions])
+    pull = torch.randn(want.shape, generator=torch.Generator().manual_seed(0))
+    (want * pull).sum().backward()
+    for part in policy.split(rows, 1000):
+        got = policy.score([rows[row] for row in part], 1.0)[0]
+        torch.testing.assert_close(got, want[part], rtol=0, atol=1e-4)
+        (got * pull[part]).sum().backward()
+    assert_same_gradients(take_gradients(trainer.model), take_gradients(twin))
+
+    banned = [getattr(twin.config, name) for name in ("image_token_id", "video_token_id") if hasattr(twin.config, name)]
+    for row, group in zip(data, trainer._answer(data, 2, temperature=0)[0], strict=True):
+        want = twin.generate(**own_inputs(processor, row), max_new_tokens=9, do_sample=False, suppress_tokens=banned)
+        assert [[*group.prompt.token_ids, *each.token_ids] for each in group.rollouts] == want.tolist() * 2

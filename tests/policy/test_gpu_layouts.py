@@ -12,8 +12,8 @@ from torch.nn.attention import flex_attention as library
 from groupwise.policy import block_attention, flex_attention, replay
 from groupwise.policy.attention import Layer, partial_attention
 from groupwise.policy.backbone import Speedup
-from groupwise.policy.policies import Row
 from groupwise.policy.probe import choose_policy
+from groupwise.policy.rows import Row
 from groupwise.policy.speedups import sped_up
 from groupwise.policy.tree import PrefixTree
 from tests.policy import test_scoring as scoring

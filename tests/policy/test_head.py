@@ -2,9 +2,9 @@ import pytest
 import torch
 
 from groupwise.policy.head import Head
-from groupwise.policy.policies import Row
 from groupwise.policy.probe import choose_policy
 from groupwise.policy.products import bfloat16_linear
+from groupwise.policy.rows import Row
 from tests.tiny import LargestTensor, tiny_model
 
 

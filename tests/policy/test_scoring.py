@@ -5,8 +5,9 @@ from random import Random
 import pytest
 import torch
 
-from groupwise.policy.policies import PlainPolicy, Row, TreePolicy
+from groupwise.policy.policies import PlainPolicy, TreePolicy
 from groupwise.policy.probe import choose_policy
+from groupwise.policy.rows import Row
 from tests.tiny import ARCHITECTURES, EOS, ON_THE_TREE, alone, assert_same_gradients, take_gradients, tiny_model
 
 

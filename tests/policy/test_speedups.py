@@ -29,7 +29,7 @@ def checked(model, *more):
 
 
 def assert_matches_plain_twins(policy):
-    for checkpointing in (False, True):
+    for checkpointing in (0, 0.5, 1):
         scoring.assert_matches_plain_twin(policy, scoring.branching_rows(), checkpointing=checkpointing)
     stops = (6, 7, 8)
     groups = sampling.sample(sampling.sampler_of(policy), stop_token_ids=stops)

@@ -7,7 +7,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from groupwise.policy.policies import PlainPolicy, Row, TreePolicy
+from groupwise.policy.policies import PlainPolicy, TreePolicy
+from groupwise.policy.rows import Row
 from groupwise.policy.tree import PrefixTree
 
 seeded = settings(max_examples=100, derandomize=True, deadline=None, database=None)

@@ -19,8 +19,9 @@ from transformers import (
 
 from groupwise import GroupwiseError
 from groupwise.policy.budget import TokenBudget
-from groupwise.policy.policies import PlainPolicy, Row
+from groupwise.policy.policies import PlainPolicy
 from groupwise.policy.probe import choose_policy
+from groupwise.policy.rows import Row
 from groupwise.sampling.draft import Draft, StopRule
 from groupwise.sampling.draw import extend, filtered
 from groupwise.sampling.settings import SamplingSettings

@@ -9,6 +9,7 @@ from peft import IA3Config, LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from groupwise import GroupwiseError, Objective
+from groupwise.policy.backbone import Speedup
 from groupwise.policy.policies import PlainPolicy, TreePolicy
 from tests.objective.steps import ALL_PRESETS
 from tests.tiny import alone, tiny_model, tiny_tokenizer, tiny_trainer, weights
@@ -138,6 +139,27 @@ def test_a_four_bit_base_trains_an_adapter_on_the_tree(base):
     assert first["kl"] == 0 < second["kl"]
     with pytest.raises(GroupwiseError, match="quantised .* Give peft_config"):
         tiny_trainer(four_bit(base))
+
+
+@pytest.mark.parametrize(
+    ("changes", "is_merged"),
+    [
+        ({}, True),
+        ({"target_modules": ["q_proj", "v_proj"], "use_rslora": True}, True),
+        ({"use_dora": True}, False),
+        ({"lora_bias": True}, False),
+    ],
+    ids=str,
+)
+def test_the_sampler_reads_a_merged_copy(changes, is_merged):
+    trainer, passes = tiny_trainer(adapted(tiny_model(attention_bias=True, mlp_bias=True), **changes)), []
+    query = trainer._policy.layers[0].self_attn.q_proj
+    query.base_layer.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    frozen = parameters(trainer.model, trained=False)
+    assert all(step["sampling/sampling_logp_difference/max"] < 1e-4 for step in trainer.train())
+    assert Speedup.JOINED in trainer._policy.speedups
+    assert all(passes) == is_merged
+    assert all(torch.equal(value, frozen[name]) for name, value in parameters(trainer.model, trained=False).items())
 
 
 def test_an_adapter_in_inference_mode_is_refused(base, tmp_path):

@@ -9,8 +9,8 @@ from peft import LoraConfig, inject_adapter_in_model
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
 from groupwise.policy.budget import MicroBatch, TokenBudget
 from groupwise.policy.decoding import TreeDecoding
-from groupwise.policy.policies import Row
 from groupwise.policy.probe import choose_policy
+from groupwise.policy.rows import Row
 from tests.tiny import tiny_model, tiny_trainer, weights
 from tests.training.test_update import SETTINGS, check
 
@@ -31,14 +31,15 @@ def test_a_group_with_a_short_prompt_is_split(tokens, sizes):
 def test_a_group_with_a_long_prompt_is_checkpointed_so_that_the_prompt_is_not_repeated():
     rows = group(100, 5)
     assert micro_batches(rows, 140) == [MicroBatch(list(range(8)), False)]
-    assert micro_batches(rows, 110) == [MicroBatch(list(range(8)), True)]
+    assert micro_batches(rows, 110) == [MicroBatch(list(range(8)), 4 / 12)]  # no more layers than it takes to fit
     assert micro_batches(rows, 110, checkpointing=False) == [MicroBatch([n, n + 1], False) for n in (0, 2, 4, 6)]
     assert micro_batches(rows, 27) == [MicroBatch([0, 1, 2, 3], True), MicroBatch([4, 5, 6, 7], True)]
 
 
-def test_a_checkpointed_group_keeps_less_than_the_budget_allows():
+@pytest.mark.parametrize("tokens", [100, 200, 380])
+def test_a_checkpointed_group_keeps_less_than_the_budget_allows(tokens):
     policy, rows, kept = choose_policy(tiny_model(num_hidden_layers=12)), group(400, 5), {}
-    budget = TokenBudget(policy, 100)
+    budget = TokenBudget(policy, tokens)
     ((_, checkpointed),) = budget.micro_batches(rows, None)
 
     def keep(tensor):

@@ -1,6 +1,7 @@
 """The router loss against transformers' own, on whole padded rows."""
 
 import json
+from itertools import combinations
 
 import pytest
 import torch
@@ -8,8 +9,9 @@ from torch.nn.utils.rnn import pad_sequence
 
 from groupwise import GroupwiseError
 from groupwise.policy.policies import PlainPolicy
+from groupwise.policy.routing import Routers
 from tests.objective.steps import ALL_PRESETS
-from tests.tiny import assert_same_gradients, take_gradients, tiny_model, tiny_trainer
+from tests.tiny import Echo, assert_same_gradients, take_gradients, tiny_model, tiny_trainer
 
 
 def step_of(monkeypatch, kind="mixtral", **options):
@@ -62,3 +64,34 @@ def test_it_changes_the_routers_gradient_under_every_preset(monkeypatch, name):
 def test_a_dense_model_refuses_the_coefficient():
     with pytest.raises(GroupwiseError, match="has no router loss"):
         tiny_trainer(router_aux_loss_coef=0.1)
+
+
+@pytest.mark.parametrize("episodes", [False, True])
+@pytest.mark.parametrize("on_the_tree", [True, False])
+@pytest.mark.parametrize("coefficient", [None, 0])
+def test_routing_that_differs_from_the_samplers_shows_in_the_log(monkeypatch, on_the_tree, coefficient, episodes):
+    def mismatch():
+        options = {"environment": Echo, "max_new_tokens": 80, "max_turn_tokens": 4} if episodes else {}
+        options |= {"router_aux_loss_coef": coefficient, "token_budget": 30, "masking_strategy": "generic"}
+        return tiny_trainer(model, steps=1, learning_rate=0, **options).train()[0]["sampling/routing_mismatch"]
+
+    if not on_the_tree:
+        monkeypatch.setattr("groupwise.training.machinery.choose_policy", PlainPolicy)
+    model = tiny_model("mixtral")
+    assert mismatch() == 0
+    # With a gradient, one of the two routers picks the two experts that it did not pick before.
+    model.model.layers[1].mlp.gate.register_forward_pre_hook(lambda _, x: -x[0] if torch.is_grad_enabled() else None)
+    assert mismatch() == 0.5
+
+
+def test_every_set_of_experts_has_a_route_of_its_own():
+    sets = torch.tensor(list(combinations(range(8), 2)))
+    logits = torch.zeros(len(sets), 8).scatter(1, sets, torch.rand(sets.shape) + 1)
+    routes = Routers([], 0, 2).routes([logits, logits.where(logits == 0, 4 - logits)], torch.arange(len(sets)))
+    assert len(routes[:, 0].unique()) == len(sets)
+    assert routes[:, 0].equal(routes[:, 1])
+
+
+def test_a_mixture_of_experts_is_not_compiled():
+    with pytest.raises(GroupwiseError, match="torch_compile=True cannot take effect"):
+        tiny_trainer(tiny_model("mixtral"), torch_compile=True)

@@ -10,7 +10,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers import PreTrainedTokenizerBase
 
-from groupwise.data.messages import call_id
+from groupwise.data.messages import call_id, joined
 from groupwise.errors import GroupwiseError
 from groupwise.types import Message
 
@@ -107,7 +107,7 @@ class Chat:
         lines = ["Tools:", *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in self.tools)]
         listing, first = "\n".join(lines if self.writes_calls else [*lines, _HOW_TO_CALL]), messages[0]
         parts = (first["content"], listing) if first["role"] == "system" else (listing, first["content"])
-        return [{**first, "content": "\n\n".join(map(str, parts))}, *messages[1:]]
+        return [{**first, "content": joined(*parts)}, *messages[1:]]
 
 
 def _in_parts(messages: Sequence[Message]) -> list[Message]:

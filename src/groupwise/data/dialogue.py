@@ -5,15 +5,16 @@ from dataclasses import replace
 
 from groupwise.data.call_format import Call, call_reader, checked
 from groupwise.data.chat import MAX_CHARACTERS, Chat
-from groupwise.data.messages import call_id
+from groupwise.data.messages import call_id, joined
+from groupwise.data.sight import Sight
 from groupwise.data.turns import tail_of
 from groupwise.errors import GroupwiseError
 from groupwise.types import Message, Prompt
 
 
 class ChatDialogue:
-    def __init__(self, chat: Chat) -> None:
-        self._chat = chat
+    def __init__(self, chat: Chat, sight: Sight | None = None) -> None:
+        self._chat, self._sight = chat, sight
         parses_itself = (
             getattr(chat.tokenizer, "response_template", None) is not None and chat.tools and chat.writes_calls
         )
@@ -29,11 +30,15 @@ class ChatDialogue:
             return prompt
         messages, text = list(prompt.messages), _valid(observation)
         if messages and messages[-1]["role"] == "user":  # some templates want the roles to alternate
-            text = f"{messages.pop()['content']}\n\n{text}"
+            text = joined(messages.pop()["content"], text)
         messages.append({"role": "user", "content": text})
         rendered = self._chat.render(prompt.source, messages, prompting=True)
         token_ids = tuple(self._chat.encode(prompt.source, rendered)["input_ids"])
-        return replace(prompt, content=prompt.content or observation, token_ids=token_ids, messages=tuple(messages))
+        opened = replace(prompt, content=prompt.content or observation, token_ids=token_ids, messages=tuple(messages))
+        if self._sight is None or prompt.images is None:
+            return opened
+        seen = self._sight.seen(self._chat, opened)
+        return replace(seen, images=prompt.images) if seen.images == prompt.images else seen  # one copy for the group
 
     def read(self, prompt: Prompt, before: Sequence[int], turn: Sequence[int], text: str) -> tuple[Message, bool]:
         plain = {"role": "assistant", "content": text}

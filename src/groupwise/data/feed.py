@@ -1,7 +1,9 @@
 """The order in which prompts reach the loop."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count, islice
+from os import PathLike
+from pathlib import Path
 from random import Random
 from typing import Any, TypeVar
 
@@ -30,6 +32,8 @@ class Feed:
         self.encode, sources = encode, sources_of(data)
         self._readers = [_Reader(source, encode, check, max_prompt_length, shuffle) for source in sources]
         self.first = self._readers[0].first
+        # Of a stream, only the first row is known.
+        self.shows_pictures = any(p.pictures for reader in self._readers for p in reader.prompts or [reader.first])
         lists = [reader.prompts for reader in self._readers]
         self.size = None if None in lists else sum(len(prompts or ()) for prompts in lists)  # None with a stream
         self.one_pass: Iterator[Prompt] = chain.from_iterable(reader.one_pass for reader in self._readers)
@@ -69,24 +73,27 @@ class _Reader:
         if shuffle and is_stream(self._data):
             raise GroupwiseError("shuffle_dataset needs data with a length. Shuffle the stream itself, or pass a list.")
         self._encode, self._check, self._limit, self._shuffle = encode, check, limit, shuffle is not False
+        self._folder = Path(self._data).expanduser().parent if isinstance(self._data, str | PathLike) else Path()
+        self._too_long_when_seen: set[str] = set()
         self.too_long = 0
 
         first_pass = self._read()
         self.prompts = None if is_stream(self._data) else list(first_pass)
-        first = next(iter(self.prompts or first_pass), None)
+        fitting = self._seen(first_pass if self.prompts is None else self.prompts)
+        first = next(fitting, None)
         if first is None:
             raise GroupwiseError(
                 f"Every prompt is too long. {self._advice}" if self.too_long else f"The data has no rows: {source}."
             )
         self.first = first
-        self.one_pass = chain([first], first_pass) if self.prompts is None else iter(self.prompts)
-        if self.prompts and self.too_long:
+        self.one_pass = chain([first], fitting)
+        if self.prompts and self.too_long > len(self._too_long_when_seen):
             warn(f"Skipped {self.too_long} prompts as too long, and kept {len(self.prompts)}. {self._advice}")
 
     def endless(self, seed: str) -> Iterator[Prompt]:
         if self.prompts is None:
             return chain(self.one_pass, self._reread())
-        return epochs(self.prompts, self._shuffle, seed)
+        return self._seen(epochs(self.prompts, self._shuffle, seed))
 
     @property
     def _advice(self) -> str:
@@ -97,7 +104,7 @@ class _Reader:
 
     def _read(self) -> Iterator[Prompt]:
         for label, row in source_rows(self._source, self._data, self._encode.columns):
-            prompt = self._encode(label, row)
+            prompt = self._encode(label, row, self._folder)
             self._check(prompt)
             if self._limit is None or len(prompt.token_ids) <= self._limit:
                 yield prompt
@@ -106,8 +113,25 @@ class _Reader:
             if self.too_long == 1 and is_stream(self._data):
                 warn(f"Skipping {label} as too long; prompts/too_long counts all such. {self._advice}")
 
+    def _seen(self, prompts: Iterable[Prompt]) -> Iterator[Prompt]:
+        """The length of a prompt with pictures shows only now."""
+        for prompt in prompts:
+            if prompt.source in self._too_long_when_seen and self.prompts is not None:
+                continue
+            prompt = self._encode.seen(prompt)
+            if self._limit is None or len(prompt.token_ids) <= self._limit:
+                yield prompt
+                continue
+            if not self._too_long_when_seen:
+                warn(
+                    f"Skipping {prompt.source}, which has {len(prompt.token_ids)} tokens with its pictures; "
+                    f"prompts/too_long counts all such. {self._advice}"
+                )
+            self._too_long_when_seen.add(prompt.source)
+            self.too_long += 1
+
     def _reread(self) -> Iterator[Prompt]:
-        while (first := next(prompts := self._read(), None)) is not None:
+        while (first := next(prompts := self._seen(self._read()), None)) is not None:
             yield first
             yield from prompts
 

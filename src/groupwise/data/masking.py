@@ -8,7 +8,7 @@ from math import nan
 from groupwise.data.chat import Chat
 from groupwise.data.turns import assistant_spans
 from groupwise.errors import GroupwiseError
-from groupwise.types import Example, Message, Prompt, Rollout, Span
+from groupwise.types import Example, Images, Message, Prompt, Rollout, Span
 
 STRATEGIES = ("sft", "rlhf", "generic")
 
@@ -65,6 +65,11 @@ def spans_in_prompt(chat: Chat, prompt: Prompt) -> list[Span]:
     """Of the assistant's turns that the prompt already holds."""
     if all(message["role"] != "assistant" for message in prompt.messages):
         return []
+    if prompt.pictures:
+        raise GroupwiseError(
+            f"{prompt.source}: 'rlhf' cannot find the assistant's turns in a prompt with pictures. Remove "
+            "masking_strategy, to train on what the policy writes."
+        )
     token_ids, spans = assistant_spans(chat, prompt.source, prompt.messages, prompting=True)
     end = max((stop for _, stop in spans.values()), default=0)
     if tuple(token_ids[:end]) != prompt.token_ids[:end]:
@@ -76,13 +81,20 @@ def spans_in_prompt(chat: Chat, prompt: Prompt) -> list[Span]:
 
 
 def rollout_example(
-    prompt_ids: Sequence[int], rollout: Rollout, strategy: str | None, in_prompt: Sequence[Span] = ()
+    prompt_ids: Sequence[int],
+    rollout: Rollout,
+    strategy: str | None,
+    in_prompt: Sequence[Span] = (),
+    images: Images | None = None,
 ) -> Example:
-    """Without a strategy, exactly the tokens that the policy wrote."""
+    """Without a strategy, exactly the tokens that the policy wrote. Never a picture's placeholders."""
     offset, token_ids = len(prompt_ids), (*prompt_ids, *rollout.token_ids)
     written = [(offset + start, offset + stop) for start, stop in rollout.written]
     marked = Marked("", token_ids, written[0][0], [*in_prompt, *written] if strategy else written)
     places, ends = marked.places(strategy or "rlhf"), [stop for _, stop in written[:-1]]
+    if images is not None:
+        places = sorted(set(places) - set(images.places))
+    routes = dict(zip((place for span in written for place in range(*span)), rollout.routes, strict=False))
     return Example(
         token_ids,
         offset,
@@ -91,4 +103,6 @@ def rollout_example(
         tuple(bisect_right(ends, place) for place in places),
         tuple(turn.reward for turn in rollout.turns),
         rollout.truncated,
+        images,
+        tuple(routes.get(place, b"") for place in places) if routes else (),
     )

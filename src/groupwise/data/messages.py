@@ -7,6 +7,8 @@ from typing import Any
 from groupwise.errors import GroupwiseError
 from groupwise.types import Message
 
+IMAGE_TYPES = ("image", "image_url")
+
 
 def is_chat(content: Any) -> bool:
     def is_message(message: Any) -> bool:
@@ -22,17 +24,30 @@ def tidied(source: str, messages: Sequence[Message]) -> list[Message]:
     tidy: list[Message] = []
     for given in messages:
         message = {key: value for key, value in given.items() if value is not None and value != []}
-        message |= {"role": given["role"].strip().lower(), "content": _text(given.get("content") or "")}
+        message |= {"role": given["role"].strip().lower(), "content": _text(source, given.get("content") or "")}
         if "tool_calls" in message:
             message["tool_calls"] = [_call(source, call) for call in message["tool_calls"]]
         tidy.append(message)
     return tidy
 
 
-def _text(content: Any) -> Any:
-    if isinstance(content, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in content):
-        return "".join(str(part.get("text") or "") for part in content)
-    return content
+def joined(*contents: Any) -> Any:
+    """Messages' contents as one, with an empty line between them."""
+    if all(isinstance(content, str) for content in contents):
+        return "\n\n".join(contents)
+    spaced = [each for content in contents for each in ("\n\n", content)][1:]
+    return [part for each in spaced for part in ([{"type": "text", "text": each}] if isinstance(each, str) else each)]
+
+
+def _text(source: str, content: Any) -> Any:
+    """Only content with an image stays in parts."""
+    if isinstance(content, str):
+        return content
+    for part in content:
+        if not isinstance(part, Mapping) or part.get("type") not in ("text", *IMAGE_TYPES):
+            raise GroupwiseError(f"{source}: a message's parts must have the type text or image. One is {part!r:.80}.")
+    parts = [{"type": "text", "text": str(p.get("text") or "")} if p["type"] == "text" else p for p in content]
+    return "".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
 
 
 def _call(source: str, call: Any) -> Message:

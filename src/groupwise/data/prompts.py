@@ -3,15 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
+from groupwise.data import pictures
 from groupwise.data.chat import Chat
 from groupwise.data.messages import is_chat, tidied
+from groupwise.data.sight import Sight
 from groupwise.data.template import columns_in, filled
-from groupwise.errors import GroupwiseError
+from groupwise.errors import GroupwiseError, warn
 from groupwise.types import Message, Prompt, find_column
+
+_NEEDS_VISION = "Reading one takes a vision-language model, with its processor as the tokenizer."
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class PromptEncoder:
     prompt_template: str | None = None
     tools: Sequence[Mapping[str, Any]] = ()
     prompt_optional: bool = False  # an environment may give it
+    sight: Sight | None = None  # for a vision-language model
 
     @cached_property
     def chat(self) -> Chat:
@@ -36,19 +42,40 @@ class PromptEncoder:
             return columns_in(self.prompt_template)
         return [] if self.prompt_optional else [self.prompt_column]
 
-    def __call__(self, source: str, row: Mapping[str, Any]) -> Prompt:
+    def __call__(self, source: str, row: Mapping[str, Any], folder: Path = Path()) -> Prompt:
+        """Pictures are looked for in `folder`, and checked. `seen` then completes a prompt that has any."""
         column, content = self.content(source, row)
-        columns = {name: row[name] for name in row if name != column}
-        if not content:
+        columns, listed = {name: row[name] for name in row if name != column}, self._listed_pictures(source, row)
+        if not content and not listed:
             return Prompt(source, content, (), columns, tuple(self.messages(source, [])))
         messages = [] if self.is_plain(content) else self.messages(source, content)
+        shown: list[Any] = []
+        if listed or pictures.in_parts(messages):
+            if self.sight is None:
+                raise GroupwiseError(f"{source} has a picture. {_NEEDS_VISION}")
+            messages, shown = pictures.placed(source, messages, listed)
+            shown = [pictures.located(source, picture, folder) for picture in shown]
+            for picture in shown:
+                pictures.opened(source, picture)
         if isinstance(content, str) and not messages:
             token_ids = self.plain(source, content)
         else:
             token_ids = self.chat.encode(source, self.chat.render(source, messages, prompting=True))["input_ids"]
         if not token_ids:
             raise GroupwiseError(f"{source}: the tokenizer makes no tokens of this prompt. Is it the model's own?")
-        return Prompt(source, content, tuple(token_ids), columns, tuple(messages))
+        prompt = Prompt(source, content, tuple(token_ids), columns, tuple(messages), tuple(shown))
+        if self.sight is not None:
+            self.sight.check_marks(self.chat, prompt)
+        return prompt
+
+    def seen(self, prompt: Prompt) -> Prompt:
+        return self.sight.seen(self.chat, prompt) if self.sight and prompt.pictures else prompt
+
+    def _listed_pictures(self, source: str, row: Mapping[str, Any]) -> list[Any]:
+        listed = pictures.in_columns(source, row)
+        if self.sight is None and any(map(pictures.looks_like_one, listed)):
+            warn(f"The data's pictures reach the rewards, but not the model. {_NEEDS_VISION}")
+        return listed if self.sight else []
 
     def content(self, source: str, row: Mapping[str, Any]) -> tuple[str | None, str | list[Message]]:
         """The prompt, and the column that it takes the place of."""
@@ -72,7 +99,8 @@ class PromptEncoder:
         return column, content
 
     def is_plain(self, content: str | Sequence[Message]) -> bool:
-        return isinstance(content, str) and not self.use_chat_template and self.system_prompt is None
+        """Never for a vision model, whose rows are chats whether they have a picture or not."""
+        return isinstance(content, str) and not (self.use_chat_template or self.system_prompt or self.sight)
 
     def plain(self, source: str, text: str) -> list[int]:
         if self.chat_template_kwargs:

@@ -69,5 +69,24 @@ def merged(model: Any) -> PreTrainedModel:
     return deepcopy(model).merge_and_unload()
 
 
+def mergeable_layers(model: Any) -> list[Any]:
+    """The LoRA layers that equal one product with a changed weight. DoRA and a quantised base do not."""
+    if "peft" not in sys.modules:
+        return []
+    return [
+        layer
+        for layer in model.modules()
+        if type(layer) is _peft().tuners.lora.Linear
+        and type(layer.base_layer) is torch.nn.Linear
+        and not (layer.lora_variant or layer.merged or layer.disable_adapters or any(layer.lora_bias.values()))
+    ]
+
+
+def merged_weight(layer: Any) -> torch.Tensor:
+    """A new tensor, for one of `mergeable_layers`."""
+    changes = (layer.get_delta_weight(name) for name in layer.active_adapters if name in layer.lora_A)
+    return sum(changes, layer.base_layer.weight)
+
+
 def _peft() -> Any:
     return optional_package("peft", "peft")

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, PreTrainedModel
 
+from groupwise.policy.vision import text_model
+
 _NAME = "groupwise"
 _UNDERSTOOD = {"position_ids", "cache_position", "sliding_window", "softcap", "s_aux", "dropout", "scaling"}
 
@@ -31,12 +33,15 @@ class Layer:
 Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
 
 
-def run_backbone(model: PreTrainedModel, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """The last hidden states (tokens, width) of one packed row, with `attend` in place of the model's attention."""
+def run_backbone(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    """The last hidden states (tokens, width) of one packed row, with `attend` in place of the model's attention.
+
+    `tokens` are ids or embeddings. `positions` are (tokens,) or (axes, tokens).
+    """
     with our_attention(model):
-        output = model.base_model(
-            input_ids=token_ids[None].to(model.device),
-            position_ids=positions[None].to(model.device),
+        output = text_model(model)(
+            **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None].to(model.device)},
+            position_ids=positions.unsqueeze(-2).to(model.device),
             use_cache=False,
             groupwise_attend=attend,
         )

@@ -1,6 +1,6 @@
 """A model's layers on one packed row, with whichever speed-ups have been chosen for it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from enum import StrEnum
@@ -26,6 +26,8 @@ from groupwise.policy.products import (
     packed_copy,
 )
 from groupwise.policy.tree import PrefixTree
+from groupwise.policy.vision import embedded, text_model
+from groupwise.types import Images
 
 
 class Speedup(StrEnum):
@@ -44,9 +46,16 @@ class Backbone:
     bf16: bool = False
     speedups: tuple[Speedup, ...] = ()
 
-    def __call__(self, token_ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         with autocast(self.model, self.bf16):
-            return run_backbone(self.model, token_ids, positions, attend)
+            return run_backbone(self.model, tokens, positions, attend)
+
+    def inputs(self, tree: PrefixTree, images: Sequence[Images | None]) -> tuple[Tensor, Tensor]:
+        """The tree's tokens and positions. `images` has an entry for each of its sequences."""
+        if not any(images):
+            return tree.token_ids, tree.positions
+        with autocast(self.model, self.bf16):
+            return embedded(self.model, tree, images)
 
     @property
     def product(self) -> Product:
@@ -60,7 +69,7 @@ class Backbone:
     def scoring(self, part: nn.Module, *, compiling: bool = True) -> Iterator[None]:
         """Sets up `part` of the model for passes over many tokens."""
         linears = onednn_linears(part) if Speedup.ONEDNN in self.speedups else {}
-        layers = decoder_layers(part) if compiling and Speedup.COMPILE in self.speedups else []
+        layers = text_layers(self.model) if compiling and Speedup.COMPILE in self.speedups else []
         with our_attention(self.model), rerouted(linears), compiled(layers, for_scoring):
             yield
 
@@ -70,7 +79,7 @@ class Backbone:
         copy = bfloat16_copy if self.bf16 else packed_copy if Speedup.ONEDNN in self.speedups else None
         with torch.no_grad():
             linears = copied_linears(self.model, copy, join=Speedup.JOINED in self.speedups) if copy else {}
-            layers = decoder_layers(self.model) if Speedup.COMPILE in self.speedups else []
+            layers = text_layers(self.model) if Speedup.COMPILE in self.speedups else []
             with autocast(self.model, self.bf16), rerouted(linears), compiled(layers, for_decoding):
                 yield
 
@@ -81,5 +90,14 @@ def autocast(model: PreTrainedModel, bf16: bool) -> torch.autocast:
     return torch.autocast(model.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
 
 
-def decoder_layers(module: nn.Module) -> list[GradientCheckpointingLayer]:
+def text_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    return _layers(text_model(model))
+
+
+def vision_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    of_text = set(text_layers(model))
+    return [layer for layer in _layers(model) if layer not in of_text]
+
+
+def _layers(module: nn.Module) -> list[GradientCheckpointingLayer]:
     return [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]

@@ -1,24 +1,27 @@
 """The token budget: the one number that bounds the memory of micro-batches and of the sampler's cache."""
 
+import math
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import NamedTuple, TypeVar
 
 from groupwise.errors import GroupwiseError, warn
 from groupwise.policy.backbone import Speedup
 from groupwise.policy.device import is_out_of_memory, working_memory
-from groupwise.policy.policies import Policy, Row, TreePolicy
+from groupwise.policy.policies import Policy, TreePolicy
+from groupwise.policy.rows import Row
 
 Result = TypeVar("Result")
 
 _SMALLEST_DEFAULT = 512
 _LARGEST_DEFAULT, _LARGEST_ON_MPS = 16384, 2048  # attention on MPS keeps tokens x tokens
 _KEPT_WHEN_COMPILED = 0.6
-_CHECKPOINTING_COST = 4 / 3  # a second forward pass, beside a forward and a backward
+_CHECKPOINTING_COST = 1 / 3  # a second forward pass, beside a forward and a backward
 
 
 class MicroBatch(NamedTuple):
     rows: list[int]
-    checkpointed: bool
+    checkpointed: float  # the share of the layers
 
 
 class TokenBudget:
@@ -51,20 +54,29 @@ class TokenBudget:
         return int(self.tokens * self._checkpointing_gain)
 
     def micro_batches(self, rows: Sequence[Row], checkpointing: bool | None) -> list[MicroBatch]:
-        """With None, checkpoints a row that does not fit, or all rows if splitting would repeat too much prompt."""
+        """With None, the cheapest way to fit: splitting repeats prompts, and checkpointing repeats layers."""
         policy = self._policy
-        parts = policy.split(rows, self.tokens)
         if checkpointing is not None:
-            return [MicroBatch(part, checkpointing) for part in parts]
+            return [MicroBatch(part, checkpointing) for part in policy.split(rows, self.tokens)]
 
-        def cost(split: list[list[int]]) -> int:
-            return sum(policy.computed_tokens([rows[row] for row in part]) for part in split)
+        def planned(limit: int) -> tuple[float, list[MicroBatch]]:
+            parts = policy.split(rows, min(max(limit, self.tokens), self.passing_tokens))
+            sizes = [policy.computed_tokens([rows[row] for row in part]) for part in parts]
+            shares = [self._share_to_checkpoint(size) for size in sizes]
+            cost = sum(size * (1 + share * _CHECKPOINTING_COST) for size, share in zip(sizes, shares, strict=True))
+            return cost, list(map(MicroBatch, parts, shares))
 
-        if len(parts) > 1 and cost(whole := policy.split(rows, self.passing_tokens)) * _CHECKPOINTING_COST < cost(
-            parts
-        ):
-            return [MicroBatch(part, True) for part in whole]
-        return [MicroBatch(part, len(rows[part[0]].inputs) > self.tokens) for part in parts]
+        groups = (list(group) for _, group in groupby(sorted(rows), lambda row: row.prompt))
+        largest_group = max(map(policy.computed_tokens, groups), default=0)
+        return min(map(planned, (self.tokens, largest_group, self.passing_tokens)), key=lambda plan: plan[0])[1]
+
+    def _share_to_checkpoint(self, tokens: int) -> float:
+        if tokens <= self.tokens:
+            return 0
+        if tokens >= self.passing_tokens:
+            return 1
+        layers = max(len(self._policy.layers), 1)
+        return math.ceil(layers * (1 - self.tokens / tokens) / (1 - 1 / self._checkpointing_gain)) / layers
 
     def within(self, work: Callable[[], Result]) -> Result:
         """Halves the budget until `work` fits in the device's memory. A failed attempt must leave no trace."""

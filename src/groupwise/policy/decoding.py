@@ -10,12 +10,14 @@ from torch.nn.utils.rnn import pad_sequence
 from groupwise.policy.attention import Attend, Layer, bias
 from groupwise.policy.backbone import Backbone, Speedup
 from groupwise.policy.compiled import InTurn
-from groupwise.policy.device import send
+from groupwise.policy.device import send, zeros_apart
 from groupwise.policy.head import Head
 from groupwise.policy.replay import Replay
+from groupwise.policy.routing import Routers, recorded
+from groupwise.policy.rows import Row
 from groupwise.policy.slots import Branch, StepInputs, assigned_slots, step_inputs
 from groupwise.policy.step_attention import Grid, LayerCache, Layout, Masks, attend_in_step
-from groupwise.policy.tree import PrefixTree, TokenIds
+from groupwise.policy.tree import PrefixTree
 
 _FEWEST = 2  # a size of 1 is a special case to the compiler, and would be compiled again
 _FEWEST_RECORDED_SLOTS, _FEWEST_RECORDED_COLUMNS = 8, 128
@@ -34,19 +36,25 @@ class TreeDecoding:
         self,
         backbone: Backbone,
         head: Head,
-        prompts: Sequence[TokenIds],
+        prompts: Sequence[Row],
         members: Sequence[int],
         max_steps: int,
         prefills: Sequence[list[int]],
+        routers: Routers | None,
     ) -> None:
         self._backbone, self._head, self._device = backbone, head, backbone.model.device
-        self._lengths, self._members = [len(prompt) for prompt in prompts], max(members)
+        self._lengths, self._members = [len(row.prompt) for row in prompts], max(members)
         self._slots, self._columns = max(sum(members), _FEWEST), max(max_steps, _FEWEST)
         self._caches: list[LayerCache] = []
         self._layer_kinds: list[tuple[int | None, int]] = []  # window, and queries a key head
         self._branches = [Branch(prompt=number, slot=number, length=0) for number in range(len(prompts))]
         self._replay = Replay(self._device) if Speedup.GRAPHS in backbone.speedups else None
         self._prompt_lengths = torch.tensor(self._lengths, device=self._device)
+        self._next_positions = list(self._lengths)  # fewer than its tokens, if a picture's count by row and column
+        self._routers = routers
+        self._routes = torch.zeros(
+            self._slots, len(routers.modules) if routers else 0, dtype=torch.int16, device=self._device
+        )
 
         last = torch.cat([self._prefill([prompts[number] for number in part], part) for part in prefills])
         self.logits = head.logits(last[torch.tensor([number for part in prefills for number in part]).argsort()])
@@ -54,6 +62,11 @@ class TreeDecoding:
     @property
     def bytes_per_token(self) -> int:
         return sum(x[0, :, 0].nbytes for cache in self._caches for x in (cache.prompt_keys, cache.prompt_values))
+
+    @property
+    def routes(self) -> list[bytes]:
+        """For each row of `logits`, the experts that its last token went to. Empty for a dense model."""
+        return [row.tobytes() for row in self._routes[: len(self.logits)].cpu().numpy()] if self._routers else []
 
     def advance(self, parents: Sequence[int], runs: Sequence[Sequence[int]]) -> None:
         """New branch i is old branch `parents[i]` followed by the tokens `runs[i]`. Those without a child are dropped.
@@ -72,9 +85,9 @@ class TreeDecoding:
         self.logits = logits[: len(moving)]
         self._branches = [b._replace(length=b.length + len(run)) for b, run in zip(self._branches, runs, strict=True)]
 
-    def _prefill(self, prompts: list[TokenIds], numbers: list[int]) -> Tensor:
+    def _prefill(self, prompts: list[Row], numbers: list[int]) -> Tensor:
         """Keeps the prompts' keys and values, and returns their last hidden states."""
-        tree = PrefixTree.of(prompts)
+        tree = PrefixTree.of([row.prompt for row in prompts])
         attend, caches = self._backbone.tree_attention(tree), iter(self._caches.copy())
         paths = pad_sequence(tree.paths, batch_first=True).to(self._device)
         rows = torch.tensor(numbers, device=self._device)
@@ -85,14 +98,21 @@ class TreeDecoding:
             cache.prompt_values[rows, :, : paths.shape[1]] = value[:, paths].transpose(0, 1)
             return attend(query, key, value, layer)
 
-        hidden = self._backbone(tree.token_ids, tree.positions, attend_and_keep)
-        return hidden[[int(path[-1]) for path in tree.paths]]
+        tokens, positions = self._backbone.inputs(tree, [row.images for row in prompts])
+        last = [int(path[-1]) for path in tree.paths]
+        for number, node in zip(numbers, last, strict=True):
+            self._next_positions[number] = int(positions[..., node].max()) + 1
+        with recorded(self._routers) as routed:
+            hidden = self._backbone(tokens, positions, attend_and_keep)
+        if self._routers:
+            self._routes[rows] = self._routers.routes(routed, torch.tensor(last, device=self._device))
+        return hidden[last]
 
     def _add_cache(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> LayerCache:
         # Zeros, since a masked NaN would still be read. Reading every column would be another special case.
         sizes = (len(self._lengths), max(self._lengths)), (self._slots, self._columns + 1)
         cache = LayerCache(
-            *(x.new_zeros(rows, len(x), size, x.shape[-1]) for rows, size in sizes for x in (key, value))
+            *(zeros_apart(x, rows, len(x), size, x.shape[-1]) for rows, size in sizes for x in (key, value))
         )
         self._caches.append(cache)
         self._layer_kinds.append((layer.window, len(query) // len(key)))
@@ -118,7 +138,7 @@ class TreeDecoding:
 
     def _inputs(self, moving: list[tuple[Branch, Sequence[int]]], slots: int) -> tuple[Tensor, list[int]]:
         """All that changes from step to step, in one tensor for one copy to the device, and its parts' sizes."""
-        parts = step_inputs(self._branches, moving, slots, self._lengths, self._members)
+        parts = step_inputs(self._branches, moving, slots, self._next_positions, self._members)
         return torch.tensor([value for part in parts for value in part]), [len(part) for part in parts]
 
     def _step(self, sizes: list[int], read: int, inputs: Tensor) -> Tensor:
@@ -131,7 +151,10 @@ class TreeDecoding:
             earlier = Grid(given.earlier_grid.view(taking, -1), given.earlier_cells)
         attend = InTurn(self._attends(Layout(given.slots, given.columns, by_prompt, earlier), len(given.logits), read))
         # Passes with earlier tokens are too few to repay compiling.
-        hidden = self._backbone(given.token_ids, given.positions, attend if earlier is None else attend.__call__)
+        with recorded(self._routers) as routed:
+            hidden = self._backbone(given.token_ids, given.positions, attend if earlier is None else attend.__call__)
+        if self._routers:
+            self._routes[: len(given.logits)] = self._routers.routes(routed, given.logits)
         return self._head.logits(hidden.index_select(0, given.logits))
 
     def _attends(self, layout: Layout, slots: int, read: int) -> Iterator[Attend]:

@@ -1,6 +1,8 @@
 """The device, its precision and its memory."""
 
 import ctypes
+import math
+import mmap
 import platform
 
 import torch
@@ -59,6 +61,14 @@ def is_out_of_memory(error: Exception) -> bool:
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Without waiting, on CUDA. MPS could read the source after it has been freed (pytorch issue 189690)."""
     return tensor.to(device, non_blocking=device.type == "cuda")
+
+
+def zeros_apart(like: torch.Tensor, *shape: int) -> torch.Tensor:
+    """On a CPU, in pages of their own. In the heap, a cache would not fit the holes that an update leaves."""
+    if not like.is_cpu:
+        return like.new_zeros(shape)
+    pages = mmap.mmap(-1, math.prod(shape) * like.itemsize, access=mmap.ACCESS_COPY)
+    return torch.frombuffer(pages, dtype=like.dtype).view(shape).detach()
 
 
 def keep_freed_memory() -> None:

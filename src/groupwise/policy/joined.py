@@ -1,11 +1,13 @@
 """Linear layers that read the same input, run as one product. In decoding, each call has a cost of its own."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from groupwise.policy.adapters import mergeable_layers, merged_weight
 from groupwise.policy.overrides import Forwards
 from groupwise.policy.products import Routine, plain_linears
 
@@ -13,21 +15,27 @@ _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 def copied_linears(model: nn.Module, copy: Callable[[Tensor, Tensor | None], Routine], *, join: bool) -> Forwards:
-    """A routine for each linear layer, which `copy` makes from a weight and a bias."""
+    """A routine for each linear layer, which `copy` makes from a weight and a bias. LoRA is merged into the copy."""
+    adapted = set(mergeable_layers(model))
+    inside = {part for layer in adapted for part in layer.modules()}
+    layers = [*adapted, *(layer for layer in plain_linears(model) if layer not in inside)]
+
+    def weight(layer: Any) -> Tensor:
+        return merged_weight(layer) if layer in adapted else layer.weight
+
     routines: dict[nn.Module, Routine] = {}
-    for siblings in sibling_linears(model) if join else ():
+    for siblings in sibling_linears(model, set(layers)) if join else ():
         bias = None if siblings[0].bias is None else torch.cat([layer.bias for layer in siblings])
-        product = _Joined(copy(torch.cat([layer.weight for layer in siblings]), bias), siblings)
+        product = _Joined(copy(torch.cat(list(map(weight, siblings))), bias), siblings)
         routines |= {layer: partial(product.part, index) for index, layer in enumerate(siblings)}
-    return routines | {layer: copy(layer.weight, layer.bias) for layer in plain_linears(model) if layer not in routines}
+    return routines | {layer: copy(weight(layer), layer.bias) for layer in layers if layer not in routines}
 
 
-def sibling_linears(model: nn.Module) -> Iterator[list[nn.Linear]]:
-    layers = set(plain_linears(model))
+def sibling_linears(model: nn.Module, layers: Collection[nn.Module]) -> Iterator[list[Any]]:
     for parent in model.modules():
-        children = dict(parent.named_children())
+        children: dict[str, Any] = dict(parent.named_children())
         for names in _SIBLINGS:
-            found = [child for name in names if isinstance(child := children.get(name), nn.Linear) and child in layers]
+            found = [children[name] for name in names if children.get(name) in layers]
             if len(found) == len(names) and len({(layer.in_features, layer.bias is None) for layer in found}) == 1:
                 yield found
 

@@ -1,7 +1,7 @@
 """Loading. Tokenizer and config load first, so that input is checked before the weights are read."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,18 +12,28 @@ from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForImageTextToText,
     AutoTokenizer,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    ProcessorMixin,
 )
 from transformers.utils import has_file, logging
 
 from groupwise.errors import GroupwiseError
 from groupwise.policy import adapters
+from groupwise.policy.processors import configured, load_processor
+from groupwise.policy.vision import has_vision
 
 
 class ModelSource:
-    def __init__(self, model: Any, tokenizer: Any = None, peft_config: Any = None) -> None:
+    def __init__(
+        self,
+        model: Any,
+        tokenizer: Any = None,
+        peft_config: Any = None,
+        processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
         self._loaded: Any = None
         self._base: str | None = None  # of a saved adapter
         self.peft_config = None if peft_config is None else adapters.lora_config(peft_config)
@@ -34,7 +44,7 @@ class ModelSource:
                 self._base = adapters.base_of(self.name)
             with _explained("base model" if self._base else "model", self._base or self.name):
                 self.config = AutoConfig.from_pretrained(self._base or self.name)
-            if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_vision(self.config):
                 raise GroupwiseError(f"{self.name!r} is a {self.config.model_type} model, not a causal language model.")
             if tokenizer is None:
                 tokenizer = self._base if self._base and not has_file(self.name, "tokenizer_config.json") else self.name
@@ -50,7 +60,10 @@ class ModelSource:
             )
         if self.peft_config is not None and (self._base or hasattr(inner, "peft_config")):
             raise GroupwiseError("This model has an adapter already, which is trained further. Remove peft_config.")
-        self.tokenizer = _tokenizer(tokenizer)
+        self.processor = _processor(tokenizer, self.config, processor_kwargs)
+        self.tokenizer = _tokenizer(self.processor.tokenizer if self.processor else tokenizer)
+        if self.processor and self.processor.chat_template:
+            self.tokenizer.chat_template = self.processor.chat_template
 
     @property
     def context_length(self) -> int | None:
@@ -77,7 +90,8 @@ class ModelSource:
                 name = self._base or self.name
                 # An adapter records this name, and must find its base from any folder.
                 name = str(Path(name).resolve()) if Path(name).is_dir() else name
-                model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+                kind = AutoModelForImageTextToText if has_vision(self.config) else AutoModelForCausalLM
+                model = kind.from_pretrained(name, dtype=torch.float32)
                 model = adapters.with_saved_adapter(model, self.name) if self._base else model
         if self.tokenizer.vocab_size > (embedded := len(model.get_input_embeddings().weight)):
             raise GroupwiseError(
@@ -86,6 +100,10 @@ class ModelSource:
             )
         if self.peft_config is not None:
             model = adapters.with_new_adapter(model, self.peft_config, seed)
+        for layer in model.modules():
+            # In eval mode, bitsandbytes would repack the weights for a kernel that has no backward pass.
+            if hasattr(layer, "support_avx512bf16_for_cpu"):
+                layer.support_avx512bf16_for_cpu = False
         # torch's own conversion leaves a quantised model's packed weights alone, where transformers' refuses.
         torch.nn.Module.to(model, device, torch.promote_types(model.dtype, torch.float32))
         return model
@@ -113,6 +131,18 @@ def quiet_transformers() -> Iterator[None]:
     finally:
         if was_enabled:
             logging.enable_progress_bar()
+
+
+def _processor(given: Any, config: Any, settings: Mapping[str, Any] | None) -> Any:
+    """None for a text model, and for a vision model that is given a bare tokenizer."""
+    if has_vision(config) and isinstance(given, str | os.PathLike):
+        with _explained("processor", os.fspath(given)):
+            given = load_processor(os.fspath(given), config)
+    if has_vision(config) and isinstance(given, ProcessorMixin):
+        return configured(given, settings or {})
+    if settings:
+        raise GroupwiseError("processor_kwargs has no effect without a vision model and its processor. Remove it.")
+    return None
 
 
 def _tokenizer(tokenizer: Any) -> PreTrainedTokenizerBase:

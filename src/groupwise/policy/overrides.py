@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 from torch import Tensor, nn
@@ -25,19 +26,22 @@ def overridden(forwards: Forwards) -> Iterator[None]:
 
 @contextmanager
 def rerouted(linears: Forwards) -> Iterator[None]:
-    """As `overridden`, for `nn.Linear` only. torch.compile would compile again for each object's own `forward`."""
-    for layer, routine in linears.items():
-        layer.__class__, vars(layer)["routine"] = _Rerouted, routine
+    """As `overridden`, for linear layers only. torch.compile would compile again for each object's own `forward`."""
+    classes: dict[nn.Module, type] = {layer: type(layer) for layer in linears}
+    for layer, own in classes.items():
+        layer.__class__, vars(layer)["routine"] = _rerouted(own), linears[layer]
     try:
         yield
     finally:
-        for layer in linears:
-            layer.__class__ = nn.Linear
+        for layer, own in classes.items():
+            layer.__class__ = own
             del layer.routine
 
 
-class _Rerouted(nn.Linear):
-    routine: Callable[[Tensor], Tensor]
+@cache
+def _rerouted(kind: type) -> type:
+    return type("Rerouted", (kind,), {"forward": _call_routine})
 
-    def forward(self, inputs: Tensor) -> Tensor:
-        return self.routine(inputs)
+
+def _call_routine(layer: Any, inputs: Tensor) -> Tensor:
+    return layer.routine(inputs)

@@ -4,8 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from itertools import groupby, pairwise, zip_longest
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,37 +14,21 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from groupwise.policy.backbone import Backbone, Speedup, autocast, decoder_layers
+from groupwise.errors import GroupwiseError
+from groupwise.policy.backbone import Backbone, Speedup, autocast, text_layers, vision_layers
 from groupwise.policy.decoding import TreeDecoding
 from groupwise.policy.device import release_freed_memory
 from groupwise.policy.head import Head
 from groupwise.policy.in_place import only_used_rows
 from groupwise.policy.overrides import overridden
+from groupwise.policy.routing import Routers
+from groupwise.policy.rows import Row
 from groupwise.policy.tree import PrefixTree, TokenIds
-from groupwise.types import shared_length
+from groupwise.policy.vision import model_inputs
+from groupwise.types import Images, shared_length
 
-# Its tensors do not fit the holes that an update leaves in the heap, so the two would add up.
+# From this size, the heap's free pages are handed back to make room for it.
 _LARGE_CACHE = 512 << 20
-
-
-class Row(NamedTuple):
-    prompt: TokenIds
-    completion: TokenIds
-    chosen: tuple[int, ...] = ()  # the places to score, counted from the prompt's start, if not just the completion
-
-    @property
-    def scored(self) -> Sequence[int]:
-        return self.chosen or range(len(self.prompt), len(self.prompt) + len(self.completion))
-
-    @property
-    def targets(self) -> list[int]:
-        token_ids = self.prompt + self.completion
-        return [token_ids[place] for place in self.scored]
-
-    @property
-    def inputs(self) -> TokenIds:
-        """The last token predicts nothing, so it needs no forward pass."""
-        return self.prompt + self.completion[:-1]
 
 
 @dataclass
@@ -53,12 +37,19 @@ class Policy(ABC):
 
     model: PreTrainedModel
     bf16: bool = field(default=False, kw_only=True)
+    # A picture has many patches for each of its tokens, so their activations would dwarf the token budget.
+    checkpoints_pictures: bool = field(default=True, kw_only=True)
 
-    def score(self, rows: Sequence[Row], temperature: float, *, checkpointing: bool = False) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies of the scored tokens, each (rows, most scored in a row) with 0 past the end."""
+    def score(self, rows: Sequence[Row], temperature: float, *, checkpointing: float = 0) -> tuple[Tensor, Tensor]:
+        """Log-probs and entropies of the scored tokens, each (rows, most scored in a row) with 0 past the end.
+
+        `checkpointing` is a share of the layers. The first are taken, since the others are freed before their replay.
+        """
         self.model.eval()
-        checkpointed = self.layers if checkpointing and torch.is_grad_enabled() else []
-        with overridden({layer: self._checkpointed(layer) for layer in checkpointed}):
+        checkpointed = self.layers[: round(checkpointing * len(self.layers))]
+        if self.checkpoints_pictures and any(row.images for row in rows):
+            checkpointed += vision_layers(self.model)
+        with overridden({layer: self._checkpointed(layer) for layer in checkpointed if torch.is_grad_enabled()}):
             flat = self._score(rows, temperature)
         lengths = torch.tensor([len(row.scored) for row in rows])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
@@ -78,6 +69,10 @@ class Policy(ABC):
         """For each of those tokens, the number of rows that it stands for."""
 
     @abstractmethod
+    def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
+        """Which of those tokens predicts each scored one, row after row."""
+
+    @abstractmethod
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         """As `score`, but one row's tokens after another's."""
 
@@ -86,7 +81,7 @@ class Policy(ABC):
 
     @property
     def layers(self) -> list[GradientCheckpointingLayer]:
-        return decoder_layers(self.model)
+        return text_layers(self.model)
 
     def _checkpointed(self, layer: nn.Module) -> Callable[..., Any]:
         """transformers' own switch works only in train mode, which would also turn dropout on."""
@@ -106,6 +101,7 @@ class TreePolicy(Policy):
     head: Head
     cache_bytes_per_token: int = 0
     speedups: tuple[Speedup, ...] = ()
+    blind_because: str | None = None  # why it can take no pictures
 
     @property
     def backbone(self) -> Backbone:
@@ -137,31 +133,40 @@ class TreePolicy(Policy):
     def copies(self, rows: Sequence[Row]) -> Tensor:
         return torch.cat(PrefixTree.of([row.inputs for row in rows]).paths).bincount()
 
+    def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
+        return PrefixTree.of([row.inputs for row in rows]).scoring_nodes([row.scored for row in rows])
+
     @contextmanager
     def decoder(self, prefill_tokens: int) -> Iterator[Callable[..., TreeDecoding]]:
         """Starts decodings of the weights as they are now, which must not change within the block."""
 
-        large = False
+        large, routers = False, Routers.of(self.model)
 
-        def decode(prompts: Sequence[TokenIds], members: Sequence[int], max_steps: int) -> TreeDecoding:
+        def decode(
+            prompts: Sequence[TokenIds], members: Sequence[int], max_steps: int, images: Sequence[Images | None] = ()
+        ) -> TreeDecoding:
             nonlocal large
             cache_bytes = (sum(members) * max_steps + sum(map(len, prompts))) * self.cache_bytes_per_token
             if not large and (large := cache_bytes > _LARGE_CACHE and self.model.device.type == "cpu"):
                 release_freed_memory()
-            prefills = self.split([Row(prompt, ()) for prompt in prompts], prefill_tokens)
-            return TreeDecoding(self.backbone, self.head, prompts, members, max_steps, prefills)
+            if self.blind_because and any(images):
+                raise GroupwiseError(
+                    f"On the prefix tree this model takes no pictures, because {self.blind_because}. For the fallback, "
+                    "the training data needs a row with one: in a stream, the first."
+                )
+            rows = [Row.of(*each) for each in zip_longest(prompts, images)]
+            prefills = self.split(rows, prefill_tokens)
+            return TreeDecoding(self.backbone, self.head, rows, members, max_steps, prefills, routers)
 
         self.model.eval()
         with self.backbone.decoding():
             yield decode
-        if large:
-            release_freed_memory()
 
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         tree = PrefixTree.of([row.inputs for row in rows])
         backbone = self.backbone
         with backbone.scoring(self.model.base_model), only_used_rows(self.model.get_input_embeddings()):
-            hidden = backbone(tree.token_ids, tree.positions, backbone.tree_attention(tree))
+            hidden = backbone(*backbone.inputs(tree, [row.images for row in rows]), backbone.tree_attention(tree))
         nodes = tree.scoring_nodes([row.scored for row in rows])
         targets = torch.tensor([token for row in rows for token in row.targets])
         return self.head.score(hidden, nodes, targets, temperature, backbone.product)
@@ -180,7 +185,13 @@ class PlainPolicy(Policy):
         lengths = [len(row.inputs) for row in rows]
         parts: list[list[int]] = []
         for index in sorted(range(len(rows)), key=lengths.__getitem__):
-            if not parts or (len(parts[-1]) + 1) * lengths[index] > token_budget:
+            # Each model batches pictures in a way of its own, so a row that has any goes alone.
+            if (
+                not parts
+                or (len(parts[-1]) + 1) * lengths[index] > token_budget
+                or rows[index].images
+                or rows[parts[-1][0]].images
+            ):
                 parts.append([])
             parts[-1].append(index)
         return parts
@@ -191,14 +202,21 @@ class PlainPolicy(Policy):
     def copies(self, rows: Sequence[Row]) -> Tensor:
         return pad_sequence([torch.ones(len(row.inputs), dtype=torch.long) for row in rows], batch_first=True).flatten()
 
+    def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
+        width = max(len(row.inputs) for row in rows)
+        return torch.tensor([number * width + place - 1 for number, row in enumerate(rows) for place in row.scored])
+
     def _score(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         device = self.model.device
-        token_ids = pad_sequence([torch.tensor(row.inputs) for row in rows], batch_first=True).to(device)
-        attended = self.copies(rows).view(token_ids.shape)
+        if any(row.images for row in rows):
+            (row,) = rows
+            assert row.images is not None
+            inputs = model_inputs(self.model, row.images, row.real_inputs)
+        else:
+            token_ids = pad_sequence([torch.tensor(row.inputs) for row in rows], batch_first=True).to(device)
+            inputs = {"input_ids": token_ids, "attention_mask": self.copies(rows).view(token_ids.shape).to(device)}
         with autocast(self.model, self.bf16):
-            output = self.model(input_ids=token_ids, attention_mask=attended.to(device), use_cache=False)
-        places = [(number, place - 1) for number, row in enumerate(rows) for place in row.scored]
-        logits = output.logits[tuple(torch.tensor(places, device=device).T)]
+            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)[self.scoring_nodes(rows).to(device)]
         logps = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
         targets = torch.tensor([token for row in rows for token in row.targets], device=device)
         entropies = -(logps.exp() * logps.clamp(min=torch.finfo(logps.dtype).min)).sum(-1)

@@ -1,5 +1,8 @@
 """The load-time check: a model gets the tree path only if that reproduces its own forward pass."""
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
@@ -7,24 +10,40 @@ from transformers import PreTrainedModel
 from groupwise.policy.attention import UnsupportedModel
 from groupwise.policy.device import is_out_of_memory
 from groupwise.policy.head import Head
-from groupwise.policy.policies import PlainPolicy, Policy, Row, TreePolicy
+from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
+from groupwise.policy.rows import Row
 from groupwise.policy.tree import PrefixTree
+from groupwise.policy.vision import model_inputs
+from groupwise.types import Prompt
+
+Result = TypeVar("Result")
 
 _TOLERANCE = 1e-3  # of the logits' standard deviation
 
 
-def choose_policy(model: PreTrainedModel) -> Policy:
-    """A `TreePolicy` where that is right, and otherwise a `PlainPolicy` with the reason."""
+def choose_policy(model: PreTrainedModel, with_picture: Prompt | None = None) -> Policy:
+    """A `TreePolicy` where that is right, and otherwise a `PlainPolicy` with the reason.
+
+    One that is right only on text says so in `blind_because`.
+    """
     model.eval()
+    if isinstance(policy := _or_why_not(lambda: _checked_tree_policy(model)), str):
+        return PlainPolicy(model, policy)
+    if with_picture is not None:
+        policy.blind_because = _or_why_not(lambda: _check_picture(policy, with_picture))
+    return policy
+
+
+@torch.no_grad()
+def _or_why_not(check: Callable[[], Result]) -> Result | str:
     try:
-        with torch.no_grad():
-            return _checked_tree_policy(model)
+        return check()
     except UnsupportedModel as reason:
-        return PlainPolicy(model, str(reason))
+        return str(reason)
     except Exception as error:  # a model that was not written for a packed row can fail in any way
         if is_out_of_memory(error):
             raise
-        return PlainPolicy(model, f"it raised {type(error).__name__} on a packed row")
+        return f"it raised {type(error).__name__} on a packed row"
 
 
 def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
@@ -57,6 +76,17 @@ def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
     _compare(decoding.logits, expected[:, -1], "with a shared cache")
     policy.cache_bytes_per_token = decoding.bytes_per_token
     return policy
+
+
+def _check_picture(policy: TreePolicy, prompt: Prompt) -> None:
+    """Finds, for one, patches that attend to each other both ways, or features that join later layers."""
+    assert prompt.images is not None
+    model, (*start, last) = policy.model, prompt.token_ids
+    expected = model(**model_inputs(model, prompt.images, prompt.token_ids), use_cache=False).logits[:, -1]
+    with policy.decoder(prefill_tokens=len(start)) as decode:
+        decoding = decode([tuple(start)], [1], 1, [prompt.images])
+        decoding.advance([0], [[last]])
+    _compare(decoding.logits, expected, "after a picture")
 
 
 def _measured_head(model: PreTrainedModel) -> Head:

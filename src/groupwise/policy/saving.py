@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel
 
 from groupwise.errors import GroupwiseError, warn
 from groupwise.policy.adapters import is_adapted, merged
 from groupwise.policy.loading import quiet_transformers
 
 
-def save_model(model: Any, tokenizer: PreTrainedTokenizerBase, folder: Path, *, merge: bool) -> None:
+def save_model(model: Any, tokenizer: Any, folder: Path, *, merge: bool) -> None:
     if merge and not is_adapted(model):
         raise GroupwiseError("merge=True is for a model with an adapter, and this one has none. Remove it.")
     adapter_alone = is_adapted(model) and not merge

@@ -42,7 +42,7 @@ def step_inputs(
     branches: Sequence[Branch],
     moving: Sequence[tuple[Branch, Sequence[int]]],
     slot_count: int,
-    prompt_lengths: Sequence[int],
+    first_positions: Sequence[int],
     members: int,
 ) -> StepInputs:
     """Spare slots get token 0. One that holds a waiting branch writes it just past that branch's end."""
@@ -52,11 +52,11 @@ def step_inputs(
         if branch.slot < slot_count:
             columns[branch.slot] = branch.length
 
-    by_prompt: list[list[int]] = [[] for _ in prompt_lengths]
+    by_prompt: list[list[int]] = [[] for _ in first_positions]
     earlier_by_slot: dict[int, range] = {}
     for (prompt, slot, length), (*earlier, newest) in moving:
         token_ids[slot], columns[slot] = newest, length + len(earlier)
-        positions[slot] = prompt_lengths[prompt] + columns[slot]
+        positions[slot] = first_positions[prompt] + columns[slot]
         by_prompt[prompt].append(slot)
         if earlier:
             earlier_by_slot[slot] = range(len(token_ids), len(token_ids) + len(earlier))

@@ -9,7 +9,8 @@ from torch import Tensor
 from groupwise.policy.backbone import Speedup
 from groupwise.policy.compiled import compilable
 from groupwise.policy.device import is_out_of_memory
-from groupwise.policy.policies import Row, TreePolicy
+from groupwise.policy.policies import TreePolicy
+from groupwise.policy.rows import Row
 
 BF16 = "bf16"
 

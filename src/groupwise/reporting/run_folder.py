@@ -48,6 +48,7 @@ class RunFolder:
                 "source": group.prompt.source,
                 "prompt": group.prompt.content,
                 **({"prompt_messages": group.prompt.messages} if group.prompt.messages else {}),
+                **({"images": list(map(_path, group.prompt.pictures))} if group.prompt.pictures else {}),
                 "prompt_ids": group.prompt.token_ids,
                 **({"reward_weights": weights} if weights else {}),
                 "rollouts": [
@@ -86,6 +87,10 @@ def _episode(rollout: Rollout) -> dict[str, Any]:
     return {"turns": turns, "messages": rollout.messages} if turns else {}
 
 
+def _path(picture: Any) -> str:
+    return str(picture) if isinstance(picture, Path) else "<in memory>"
+
+
 def _plain(value: Any) -> Any:
     """`value` as strict JSON has it, where there is no NaN or infinity."""
     if isinstance(value, Mapping):
@@ -94,6 +99,8 @@ def _plain(value: Any) -> Any:
         return [_plain(item) for item in value]
     if isinstance(value, float):
         return value if math.isfinite(value) else None
+    if isinstance(value, bytes) or hasattr(value, "getpixel"):
+        return _path(value)
     if hasattr(value, "tolist"):
         return _plain(value.tolist())
     return value if value is None or isinstance(value, str | int) else str(value)

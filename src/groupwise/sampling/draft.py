@@ -62,8 +62,12 @@ class Draft:
     finish_reason: FinishReason | None = None  # of the turn
     turn_start: int = 0
     waiting: bool = False  # for a reply, after which it may write another turn
+    banned: tuple[int, ...] = ()  # token ids that it may not draw
+    routes: list[bytes] = field(default_factory=list)
 
-    def append(self, token: int, logp: float) -> None:
+    def append(self, token: int, logp: float, route: bytes = b"") -> None:
+        if route:
+            self.routes.append(route)
         self.token_ids.append(token)
         self.logps.append(logp)
         self.finish_reason = self.stop.finish_reason(self.token_ids, self.turn_start)
@@ -77,7 +81,14 @@ class Draft:
     def rollout(self, policy_version: int) -> Rollout:
         assert self.finish_reason is not None
         text = self.stop.text(self.token_ids[self.turn_start :])
-        return Rollout(tuple(self.token_ids), tuple(self.logps), text, self.finish_reason, policy_version)
+        return Rollout(
+            tuple(self.token_ids),
+            tuple(self.logps),
+            text,
+            self.finish_reason,
+            policy_version,
+            routes=tuple(self.routes),
+        )
 
 
 # Sends off the turns that have ended, and takes in the replies that have come. Returns once a draft can write, or

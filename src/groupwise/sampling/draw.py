@@ -14,7 +14,9 @@ from groupwise.sampling.settings import SamplingSettings
 _BLOCK = 256
 
 
-def extend(branches: Sequence[Sequence[Draft]], logits: Tensor, settings: SamplingSettings) -> None:
+def extend(
+    branches: Sequence[Sequence[Draft]], logits: Tensor, settings: SamplingSettings, routes: Sequence[bytes] = ()
+) -> None:
     """Add a token to every draft. Row i of `logits` serves all of `branches[i]`, which have the same tokens so far."""
     if logits.is_mps:  # it has no float64
         logits = logits.cpu()
@@ -24,6 +26,10 @@ def extend(branches: Sequence[Sequence[Draft]], logits: Tensor, settings: Sampli
     shaped = logps
     if settings.repetition_penalty != 1:
         shaped = (_penalised(logits, branches, settings.repetition_penalty) / temperature).log_softmax(-1)
+    if banned := branches[0][0].banned:  # like a filter, this leaves the recorded log-probs alone
+        shaped = shaped.index_fill(1, torch.tensor(banned).to(shaped.device, non_blocking=True), -math.inf).log_softmax(
+            -1
+        )
 
     widest = max(map(len, branches))
     if settings.temperature == 0:
@@ -35,11 +41,11 @@ def extend(branches: Sequence[Sequence[Draft]], logits: Tensor, settings: Sampli
 
     # The one place where a step waits for the device.
     drawn = torch.stack([tokens.double(), logps.gather(1, tokens).double()], 1).tolist()
-    for branch, (chosen, scores) in zip(branches, drawn, strict=True):
+    for branch, (chosen, scores), route in zip(branches, drawn, routes or [b""] * len(branches), strict=True):
         for draft, token, logp in zip(branch, chosen, scores, strict=False):
             if math.isnan(logp):
                 raise GroupwiseError("The model's logits are not finite. If training caused it, lower learning_rate.")
-            draft.append(int(token), logp)
+            draft.append(int(token), logp, route)
 
 
 def filtered(probs: Tensor, settings: SamplingSettings) -> Tensor:

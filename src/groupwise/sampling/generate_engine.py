@@ -1,11 +1,9 @@
 """The fallback engine: the model's own `generate` runs the forward passes, and we draw the tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
-from transformers import GenerationConfig, PreTrainedModel
 
 from groupwise.sampling.draft import Draft, Exchange
 from groupwise.sampling.draw import extend
@@ -14,43 +12,23 @@ from groupwise.sampling.settings import SamplingSettings
 
 @dataclass(frozen=True)
 class GenerateEngine:
-    model: PreTrainedModel
-    bf16: bool = False
+    generate: Callable[..., None]  # policy/generating.py, given its policy
 
     def __call__(self, groups: Sequence[list[Draft]], settings: SamplingSettings, exchange: Exchange) -> None:
-        # `generate` fills every unset option from the checkpoint's config, so that has to be out of its sight.
-        shipped = self.model.generation_config
-        self.model.eval().generation_config = GenerationConfig(do_sample=False, pad_token_id=0)
-        try:
-            with torch.autocast(self.model.device.type, torch.bfloat16, enabled=self.bf16):
-                every = [draft for drafts in groups for draft in drafts]
-                while drafts := _next_with_one_context(groups):
-                    self._complete(drafts, settings)
-                    exchange(every)
-        finally:
-            self.model.generation_config = shipped
+        every = [draft for drafts in groups for draft in drafts]
+        while drafts := _next_with_one_context(groups):
+            self._complete(drafts[:1] if drafts[0].prompt.images else drafts, settings)
+            exchange(every)
 
     def _complete(self, drafts: list[Draft], settings: SamplingSettings) -> None:
-        def force_our_tokens(_token_ids: Tensor, logits: Tensor) -> Tensor:
-            live = [row for row, draft in enumerate(drafts) if draft.finish_reason is None]
-            if live:
-                extend([[drafts[row]] for row in live], logits[live], settings)
-            tokens = torch.tensor([draft.token_ids[-1:] for draft in drafts], device=logits.device)
-            return torch.zeros_like(logits).scatter_(1, tokens, 1.0)
+        def choose(logits: Tensor, routes: list[bytes]) -> tuple[list[int], list[bool]]:
+            if live := [row for row, draft in enumerate(drafts) if draft.finish_reason is None]:
+                extend([[drafts[row]] for row in live], logits[live], settings, routes and [routes[r] for r in live])
+            return [draft.token_ids[-1] for draft in drafts], [draft.finish_reason is not None for draft in drafts]
 
-        def finished(token_ids: Tensor, _logits: Tensor, **_: object) -> Tensor:
-            return torch.tensor([draft.finish_reason is not None for draft in drafts], device=token_ids.device)
-
-        prompts = torch.tensor(
-            [[*draft.prompt.token_ids, *draft.token_ids] for draft in drafts], device=self.model.device
-        )
-        self.model.generate(
-            input_ids=prompts,
-            attention_mask=torch.ones_like(prompts),
-            max_new_tokens=settings.max_new_tokens - len(drafts[0].token_ids),
-            logits_processor=[force_our_tokens],
-            stopping_criteria=[finished],
-        )
+        prompt, written = drafts[0].prompt, drafts[0].token_ids
+        left = settings.max_new_tokens - len(written)
+        self.generate([*prompt.token_ids, *written], prompt.images, len(drafts), left, choose)
 
 
 def _next_with_one_context(groups: Sequence[list[Draft]]) -> list[Draft]:

@@ -23,6 +23,7 @@ class Sampler:
     tokenizer: PreTrainedTokenizerBase
     stop_ids: set[int]
     agent: Agent | None = None  # makes each rollout an episode
+    banned: tuple[int, ...] = ()
 
     def sample(
         self, prompts: Sequence[Prompt], group_size: int, settings: SamplingSettings, *, seed: str, policy_version: int
@@ -30,7 +31,7 @@ class Sampler:
         """The same `seed` repeats the draws. No global random state is read or changed."""
         stop = StopRule(settings, self.stop_ids, self.tokenizer)
         groups = [
-            [Draft(prompt, Random(f"{seed}/{row}/{member}"), stop) for member in range(group_size)]
+            [Draft(prompt, Random(f"{seed}/{row}/{member}"), stop, banned=self.banned) for member in range(group_size)]
             for row, prompt in enumerate(prompts)
         ]
         if self.agent is not None:

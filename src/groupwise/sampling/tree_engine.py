@@ -10,8 +10,8 @@ from torch import Tensor
 from groupwise.sampling.draft import Draft, Exchange
 from groupwise.sampling.draw import extend
 from groupwise.sampling.settings import SamplingSettings
+from groupwise.types import Images
 
-_MAX_ROWS = 256  # bounds the rows x vocabulary tensors of one step
 _MAX_REPLY_TOKENS = 512  # that one step takes in
 
 
@@ -20,11 +20,14 @@ class Decoding(Protocol):
 
     logits: Tensor  # (branches, vocabulary)
 
+    @property
+    def routes(self) -> list[bytes]: ...
+
     def advance(self, parents: Sequence[int], runs: Sequence[Sequence[int]]) -> None: ...
 
 
-# From prompts, the most branches of each, and the most steps.
-Decode = Callable[[Sequence[tuple[int, ...]], Sequence[int], int], Decoding]
+# From prompts, the most branches of each, the most steps, and each prompt's pictures.
+Decode = Callable[[Sequence[tuple[int, ...]], Sequence[int], int, Sequence[Images | None]], Decoding]
 
 
 class _Branch(NamedTuple):
@@ -36,6 +39,7 @@ class _Branch(NamedTuple):
 class TreeEngine:
     decoder: Callable[[], AbstractContextManager[Decode]]
     cache_tokens: int
+    max_rows: int = 256  # bounds the rows x vocabulary tensors of one step
 
     def __call__(self, groups: Sequence[list[Draft]], settings: SamplingSettings, exchange: Exchange) -> None:
         with self.decoder() as decode:
@@ -45,11 +49,11 @@ class TreeEngine:
     def _complete(
         self, decode: Decode, wave: list[list[Draft]], settings: SamplingSettings, exchange: Exchange
     ) -> None:
-        prompts = [drafts[0].prompt.token_ids for drafts in wave]
-        decoding = decode(prompts, [len(drafts) for drafts in wave], settings.max_new_tokens - 1)
+        prompts, images = [drafts[0].prompt.token_ids for drafts in wave], [drafts[0].prompt.images for drafts in wave]
+        decoding = decode(prompts, [len(drafts) for drafts in wave], settings.max_new_tokens - 1, images)
         branches = computed = [_Branch(drafts, 0) for drafts in wave]
         while True:
-            _draw(computed, decoding.logits, settings)
+            _draw(computed, decoding, settings)
             exchange([draft for branch in branches for draft in branch.drafts])
             if not (children := _children(branches)):
                 return
@@ -61,7 +65,7 @@ class TreeEngine:
 
     def _waves(self, groups: Sequence[list[Draft]], max_new_tokens: int) -> Iterator[list[list[Draft]]]:
         """As many groups at a time as fit the cache at full length. A group that is too large comes in parts."""
-        most_rows = min(_MAX_ROWS, max(1, self.cache_tokens // max_new_tokens))
+        most_rows = min(self.max_rows, max(1, self.cache_tokens // max_new_tokens))
         parts = [drafts[start : start + most_rows] for drafts in groups for start in range(0, len(drafts), most_rows)]
         wave: list[list[Draft]] = []
         rows = 0
@@ -76,11 +80,12 @@ class TreeEngine:
             yield wave
 
 
-def _draw(branches: list[_Branch], logits: Tensor, settings: SamplingSettings) -> None:
+def _draw(branches: list[_Branch], decoding: Decoding, settings: SamplingSettings) -> None:
     """For the drafts whose tokens the model has all seen. The others are still taking in a long reply."""
     ready = [[draft for draft in drafts if len(draft.token_ids) == cached] for drafts, cached in branches]
     if rows := [row for row, drafts in enumerate(ready) if drafts]:
-        extend([ready[row] for row in rows], logits if len(rows) == len(ready) else logits[rows], settings)
+        logits, routes = decoding.logits if len(rows) == len(ready) else decoding.logits[rows], decoding.routes
+        extend([ready[row] for row in rows], logits, settings, routes and [routes[row] for row in rows])
 
 
 def _children(branches: list[_Branch]) -> dict[tuple[int, tuple[int, ...]], list[Draft]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from groupwise.objective.objective import Objective
-from groupwise.policy.policies import Row
+from groupwise.policy.rows import Row
 from groupwise.policy.tree import PrefixTree
 from groupwise.types import Example, Group, Scores
 
@@ -39,6 +39,7 @@ class Batch:
     advantages: Tensor  # (rows,), or per token; NaN until the batch is scored
     turn_ids: Tensor
     turn_rewards: list[tuple[float | None, ...]]
+    routes: list[tuple[bytes, ...]]
     ref_logps: Tensor | None = None
 
     @classmethod
@@ -56,6 +57,7 @@ class Batch:
             advantages=torch.full((len(examples),), torch.nan),
             turn_ids=turn_ids,
             turn_rewards=[each.turn_rewards for each in examples],
+            routes=[each.routes for each in examples],
         )
 
     def live(self, rows: Sequence[int]) -> list[int]:
@@ -81,4 +83,4 @@ def _row(example: Example, whole: bool) -> Row:
     start = min(example.prompt_length, end - 1)
     # A row's last token is never an input, so a whole one gets a filler.
     completion = (*example.token_ids[start:], 0) if whole else example.token_ids[start:end]
-    return Row(example.token_ids[:start], completion, example.trained)
+    return Row.of(example.token_ids[:start], example.images, completion, example.trained)

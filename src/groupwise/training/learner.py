@@ -12,12 +12,11 @@ from groupwise.objective.stats import Stats
 from groupwise.objective.surrogates import SURROGATES
 from groupwise.policy.budget import MicroBatch, TokenBudget
 from groupwise.policy.policies import Policy
-from groupwise.policy.routing import Load
 from groupwise.training.batch import Batch
 from groupwise.training.config import TrainConfig
+from groupwise.training.experts import Experts, Routing
 from groupwise.training.optimizer import Optimizer
 from groupwise.training.reference import move_towards
-from groupwise.training.router_loss import RouterLoss
 from groupwise.training.weighing import advantages_of
 from groupwise.types import Scores
 
@@ -31,7 +30,8 @@ class Learner:
         self._optimizer = Optimizer(policy.model, config)
         self._controller = objective.entropy_controller()
         self.reference, self._steps = reference, 0
-        self.router_loss = RouterLoss.of(policy, config.router_aux_loss_coef)
+        self._experts = Experts.of(policy, config.router_aux_loss_coef)
+        self.has_router_loss = self._experts is not None and self._experts.coefficient > 0
 
     def prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> None:
         """Fix what all of the batch's `updates` share: advantages, and old and reference log-probs."""
@@ -84,21 +84,22 @@ class Learner:
         self._optimizer.zero_gradients()
         parts = self._micro_batches(batch, trained)
         # What spans the step is fixed before any backward pass. The first part's real pass serves for its own rows.
-        chooses = self._options.filters_by_entropy or self._options.picks_tokens or self.router_loss is not None
+        chooses = self._options.filters_by_entropy or self._options.picks_tokens or self.has_router_loss
         unseen = [row for part in parts[1:] for row in part.rows] if chooses else []
-        loads: list[Load] = []
-        logps, entropies = self._measure(self._policy, batch, watched + unseen, loads)
+        routings: list[Routing] = []
+        logps, entropies = self._measure(self._policy, batch, watched + unseen, routings)
 
         stats, plan = Stats(), None
         for part, checkpointed in parts:
-            part_logps, part_entropies = self._score(self._policy, batch, part, checkpointed, loads)
+            part_logps, part_entropies = self._score(self._policy, batch, part, checkpointed, routings)
             if plan is None:
                 entropies[part, : part_entropies.shape[1]] = part_entropies.detach().double()
                 logps[part, : part_logps.shape[1]] = part_logps.detach().double()
-                plan, step_loads = self._plan(batch, rows, logps, entropies), list(loads)
+                plan, step_routings = self._plan(batch, rows, logps, entropies), list(routings)
             result = self._loss(batch, part, plan, part_logps, part_entropies)
-            if self.router_loss is not None:
-                result = self.router_loss.added_to(result, loads[-1], step_loads)
+            if self._experts is not None:
+                sampled = [route for row in part for route in batch.routes[row]]
+                result = self._experts.added_to(result, routings[-1], step_routings, sampled)
             result.loss.backward()
             stats += result.stats
         plan = plan or self._plan(batch, rows, logps, entropies)
@@ -137,7 +138,7 @@ class Learner:
 
     @torch.no_grad()
     def _measure(
-        self, policy: Policy, batch: Batch, rows: list[int], loads: list[Load] | None = None
+        self, policy: Policy, batch: Batch, rows: list[int], routings: list[Routing] | None = None
     ) -> tuple[Tensor, Tensor]:
         """Log-probs and entropies in the batch's shape, with NaN outside `rows`."""
         tables = torch.full((2, *batch.mask.shape), torch.nan, dtype=torch.float64)
@@ -146,20 +147,20 @@ class Learner:
             split = policy.split([batch.rows[row] for row in rows], self._budget.tokens)
             parts = [[rows[index] for index in part] for part in split]
         for part in parts:
-            values = torch.stack(self._score(policy, batch, part, False, loads))
+            values = torch.stack(self._score(policy, batch, part, False, routings))
             tables[:, part, : values.shape[-1]] = values.double()
         return tables[0], tables[1]
 
     def _score(
-        self, policy: Policy, batch: Batch, part: list[int], checkpointed: bool, loads: list[Load] | None
+        self, policy: Policy, batch: Batch, part: list[int], checkpointed: float, routings: list[Routing] | None
     ) -> tuple[Tensor, Tensor]:
-        """On the CPU, where the objective's many small checks wait for no device. The routers' load joins `loads`."""
+        """On the CPU, where the objective's many small checks wait for no device. Adds to `routings`."""
         rows, temperature = [batch.rows[row] for row in part], self._config.temperature
-        if self.router_loss is None or loads is None:
+        if self._experts is None or routings is None:
             logps, entropies = policy.score(rows, temperature, checkpointing=checkpointed)
         else:
-            logps, entropies, load = self.router_loss.score(rows, temperature, checkpointing=checkpointed)
-            loads.append(load)
+            logps, entropies, routing = self._experts.score(rows, temperature, checkpointing=checkpointed)
+            routings.append(routing)
         return logps.cpu(), entropies.cpu()
 
     def _micro_batches(self, batch: Batch, rows: list[int]) -> list[MicroBatch]:
@@ -171,7 +172,7 @@ class Learner:
 
     def _rows_to_score(self, batch: Batch, rows: list[int]) -> list[int]:
         """Those that need a forward pass, with or without a gradient."""
-        if self.router_loss is not None:  # it covers masked rows too
+        if self.has_router_loss:  # it covers masked rows too
             return rows
         needs_all_entropies = self._options.filters_by_entropy or self._options.use_adaptive_entropy
         if needs_all_entropies or not self._zero_advantage_is_inert:
@@ -182,4 +183,4 @@ class Learner:
     def _zero_advantage_is_inert(self) -> bool:
         """Whether such a row adds nothing to this step's loss. Nothing is assumed about a user's surrogate."""
         known = SURROGATES[self._options.surrogate].built_in and not self._options.picks_tokens
-        return known and not self._options.kl_in_loss and self._controller.alpha == 0 and self.router_loss is None
+        return known and not self._options.kl_in_loss and self._controller.alpha == 0 and not self.has_router_loss

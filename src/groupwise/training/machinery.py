@@ -11,24 +11,39 @@ from groupwise.errors import GroupwiseError
 from groupwise.policy.backbone import Speedup
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.device import pick_bf16
+from groupwise.policy.generating import generate
 from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
 from groupwise.policy.probe import choose_policy
+from groupwise.policy.routing import Routers
 from groupwise.policy.speedups import BF16, offered, sped_up
+from groupwise.policy.vision import placeholder_ids
 from groupwise.sampling.draft import declared_stop_ids
 from groupwise.sampling.episode import Agent
 from groupwise.sampling.generate_engine import GenerateEngine
 from groupwise.sampling.sampler import Engine, Sampler
 from groupwise.sampling.tree_engine import TreeEngine
 from groupwise.training.config import TrainConfig
+from groupwise.training.task import Task
 
 _LAYER_STEPS_WORTH_COMPILING = 60_000
+_ROWS_THAT_FILL_A_CPU = 128
 
 
-def make_policy(
-    model: PreTrainedModel, config: TrainConfig, context_length: int | None, say: Callable[[list[str]], None]
+def checked_policy(model: PreTrainedModel, task: Task, shows_pictures: bool) -> Policy:
+    """On the tree if it is right there: with pictures too, if the run has any."""
+    sight = task.encode.sight
+    policy = choose_policy(model, sight.trial(task.encode.chat)) if sight else choose_policy(model)
+    if shows_pictures and isinstance(policy, TreePolicy) and policy.blind_because:
+        return PlainPolicy(model, policy.blind_because)
+    return policy
+
+
+def sped_up_policy(
+    policy: Policy, config: TrainConfig, context_length: int | None, say: Callable[[list[str]], None]
 ) -> Policy:
     """Says which speed-ups it has to do without. One that the config asks for is an error instead."""
-    policy = replace(choose_policy(model), bf16=pick_bf16(model.device, config.bf16))
+    model, checkpoints_pictures = policy.model, config.gradient_checkpointing is not False
+    policy = replace(policy, bf16=pick_bf16(model.device, config.bf16), checkpoints_pictures=checkpoints_pictures)
     if model.dtype == torch.float64:
         policy.bf16 = False
         if config.bf16:
@@ -54,16 +69,24 @@ def make_sampler(
     policy: Policy, tokenizer: PreTrainedTokenizerBase, budget: TokenBudget, agent: Agent | None = None
 ) -> Sampler:
     """For the budget as it is now. The cache takes the memory that activations take in the update."""
-    engine: Engine = GenerateEngine(policy.model, policy.bf16)
+    engine: Engine = GenerateEngine(partial(generate, policy))
     if isinstance(policy, TreePolicy):
         engine = TreeEngine(
             partial(policy.decoder, budget.passing_tokens), budget.bytes // policy.cache_bytes_per_token
         )
-    return Sampler(engine, tokenizer, declared_stop_ids(policy.model, tokenizer), agent)
+        if policy.model.device.type == "cpu":
+            engine = replace(engine, max_rows=_ROWS_THAT_FILL_A_CPU)
+    return Sampler(
+        engine, tokenizer, declared_stop_ids(policy.model, tokenizer), agent, placeholder_ids(policy.model.config)
+    )
 
 
 def _compiles(policy: Policy, config: TrainConfig) -> bool:
     """By a count and not by timing, so that a run repeats."""
+    if Routers.of(policy.model) is not None:
+        if config.torch_compile:
+            raise _cannot("torch_compile", "compiled layers would hide what a mixture of experts' routers choose")
+        return False
     if config.torch_compile is not None:
         return config.torch_compile
     batches = config.steps / (config.steps_per_generation * config.num_iterations)

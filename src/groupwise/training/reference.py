@@ -10,7 +10,6 @@ from groupwise.objective.objective import Objective
 from groupwise.policy.adapters import unwrapped
 from groupwise.policy.loading import ModelSource
 from groupwise.policy.policies import Policy
-from groupwise.policy.probe import choose_policy
 from groupwise.training.config import TrainConfig
 
 
@@ -32,6 +31,8 @@ def checked_source(
     other = ModelSource(ref_model, source.tokenizer if loaded else None)
     if other.tokenizer.get_vocab() != source.tokenizer.get_vocab():
         raise GroupwiseError(f"ref_model {other.name!r} has another tokenizer. Use a model with the policy's own.")
+    if source.processor and type(other.config) is not type(source.config):
+        raise GroupwiseError(f"ref_model must read the policy's pictures. Use a {source.config.model_type} model.")
     longest = config.max_prompt_length and config.max_prompt_length + config.max_new_tokens
     needed = min(filter(None, (longest, source.context_length)), default=None)
     if other.context_length is not None and (needed is None or needed > other.context_length):
@@ -41,9 +42,7 @@ def checked_source(
     return other
 
 
-def make_reference(policy: Policy, other: ModelSource | None) -> Policy:
-    if other is not None:
-        return choose_policy(unwrapped(other.load(policy.model.device)))
+def frozen_copy(policy: Policy) -> Policy:
     # What is not trained, such as an adapter's base, is held once for both.
     shared = {id(parameter): parameter for parameter in policy.model.parameters() if not parameter.requires_grad}
     reference = deepcopy(policy, shared)

@@ -108,4 +108,5 @@ class SampledBatches:
     def _examples(self, group: Group) -> list[Example]:
         strategy = self.player.config.masking_strategy
         in_prompt = spans_in_prompt(self.player.task.encode.chat, group.prompt) if strategy == "rlhf" else []
-        return [rollout_example(group.prompt.token_ids, each, strategy, in_prompt) for each in group.rollouts]
+        prompt = group.prompt
+        return [rollout_example(prompt.token_ids, each, strategy, in_prompt, prompt.images) for each in group.rollouts]

@@ -1,11 +1,13 @@
 """Batches of stored conversations, which need no sampling."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
+from groupwise.data import pictures
 from groupwise.data.conversations import Conversation, conversations_in
 from groupwise.data.feed import epochs
+from groupwise.data.messages import is_chat, tidied
 from groupwise.data.rows import is_stream, source_rows
 from groupwise.data.source import sources_of
 from groupwise.errors import GroupwiseError, warn
@@ -83,6 +85,7 @@ def _read(data: Any, task: Task, objective: Objective, config: TrainConfig) -> I
         if is_stream(rows := source.opened()) or source.weight != 1:
             raise GroupwiseError("conversations are read whole and grouped, so they take no stream and no weight.")
         for label, row in source_rows(source, rows, [*task.encode.columns, "completion"], "conversations"):
+            _refuse_pictures(label, row, task)
             unread = [name for name in _NOT_REWARDS if find_column(row, name) and not find_column(row, "reward")]
             if unread and not doubted:
                 doubted = True
@@ -96,6 +99,12 @@ def _read(data: Any, task: Task, objective: Objective, config: TrainConfig) -> I
             yield from conversations_in(label, row, task.encode, config.masking_strategy)
     if not templated and not task.scorer.names:  # with rewards, it may serve `evaluate`
         config.refuse_changed(["prompt_template"], unless="a 'completion' column")
+
+
+def _refuse_pictures(label: str, row: Mapping[str, Any], task: Task) -> None:
+    chats = [tidied(label, cell) for cell in row.values() if is_chat(cell)]
+    if any(map(pictures.in_parts, chats)) or (task.encode.sight and pictures.in_columns(label, row)):
+        raise GroupwiseError(f"{label} has a picture, and stored conversations must be text. Train on it as data.")
 
 
 def _fitting(conversations: list[Conversation], task: Task, config: TrainConfig) -> list[Conversation]:

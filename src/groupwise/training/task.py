@@ -7,8 +7,10 @@ from typing import Any
 from groupwise.data.dialogue import ChatDialogue
 from groupwise.data.feed import Feed
 from groupwise.data.prompts import PromptEncoder
+from groupwise.data.sight import Sight
 from groupwise.errors import GroupwiseError
 from groupwise.policy.loading import ModelSource
+from groupwise.policy.vision import placeholder_ids
 from groupwise.rewards.scoring import Scorer, TrainerState
 from groupwise.sampling.draft import Draft, StopRule
 from groupwise.sampling.episode import Agent
@@ -39,13 +41,18 @@ class Task:
             config.prompt_template,
             toolbox.schemas,
             prompt_optional=environment is not None and config.prompt_column == "prompt",
+            sight=source.processor and Sight(source.processor, placeholder_ids(source.config)),
         )
         self.agent = None
         if episodic:
             self.encode.chat.render("An episode", [{"role": "user", "content": _TRIAL_TEXT}])
             most_episodes = config.prompts_per_batch * config.group_size
             self.agent = Agent(
-                ChatDialogue(self.encode.chat), toolbox, environment, most_episodes, source.context_length
+                ChatDialogue(self.encode.chat, self.encode.sight),
+                toolbox,
+                environment,
+                most_episodes,
+                source.context_length,
             )
 
     def feed(self, data: Any, settings: SamplingSettings, shuffle: bool | None) -> Feed:

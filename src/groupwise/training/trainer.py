@@ -3,7 +3,8 @@
 import os
 from collections import deque
 from collections.abc import Callable, Sequence
-from itertools import repeat
+from dataclasses import replace
+from itertools import islice, repeat
 from pathlib import Path
 from time import perf_counter
 from typing import Any
@@ -15,6 +16,7 @@ from groupwise.policy.adapters import unwrapped
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.device import keep_freed_memory, pick_bf16, pick_device
 from groupwise.policy.loading import ModelSource, check_trainable
+from groupwise.policy.policies import Policy
 from groupwise.policy.saving import save_model
 from groupwise.reporting.progress import Progress
 from groupwise.reporting.run_folder import RunFolder
@@ -26,7 +28,7 @@ from groupwise.training.config import TrainConfig
 from groupwise.training.description import describe, resolved_recipe
 from groupwise.training.evaluation import summarise
 from groupwise.training.learner import Learner
-from groupwise.training.machinery import make_policy
+from groupwise.training.machinery import checked_policy, sped_up_policy
 from groupwise.training.sampled import Player, SampledBatches
 from groupwise.training.stored import StoredBatches
 from groupwise.training.task import Task
@@ -41,6 +43,7 @@ class Trainer:
 
     Args:
         model: a hub id, a folder, or a loaded transformers model together with `tokenizer`. Each may be a LoRA adapter.
+            A loaded vision-language model takes its processor as `tokenizer`.
         data: a JSON(L), CSV, TSV or Parquet file, a list of dicts, a `datasets.Dataset`, any iterable of rows,
             a `Source`, or a list of sources to mix.
         rewards: functions that score completions. Each receives, by keyword, what it names.
@@ -80,7 +83,7 @@ class Trainer:
         setup.check_sources(data, conversations, scorer, environment, config)
         self.objective = setup.fitted_objective(objective, config, scorer if conversations is None else None)
         self._folder = RunFolder(Path(config.output_dir).expanduser()) if config.output_dir else None
-        source = ModelSource(model, tokenizer, peft_config)
+        source = ModelSource(model, tokenizer, peft_config, config.processor_kwargs)
         other = reference.checked_source(ref_model, model, source, self.objective, config)
         device = (config.device is None and source.device()) or pick_device(config.device)
         pick_bf16(device, config.bf16)  # refused before the weights load
@@ -97,8 +100,14 @@ class Trainer:
         check_trainable(self.model)
         keep_freed_memory()
         self._progress = Progress(config.steps, shown=config.progress)
-        self._policy = make_policy(unwrapped(self.model), config, source.context_length, self._progress.say)
-        frozen = reference.make_reference(self._policy, other) if self.objective.beta > 0 else None
+        self._saved_beside = source.processor or source.tokenizer
+        shows_pictures = conversations is None and feed.shows_pictures
+        policy = checked_policy(unwrapped(self.model), task, shows_pictures)
+        self._policy = sped_up_policy(policy, config, source.context_length, self._progress.say)
+        if other is not None:
+            frozen: Policy | None = checked_policy(unwrapped(other.load(device)), task, shows_pictures=True)
+        else:
+            frozen = reference.frozen_copy(self._policy) if self.objective.beta > 0 else None
         self._budget = TokenBudget(self._policy, config.token_budget)
         self._learner = Learner(self._policy, frozen, self.objective, config, self._budget)
         self._player = Player(task, self._policy, self._budget, config)
@@ -159,14 +168,14 @@ class Trainer:
 
     def save(self, folder: str | os.PathLike[str], *, merge: bool = False) -> None:
         """Write the model and its tokenizer, for `from_pretrained`. An adapter is saved alone, unless merged."""
-        save_model(self.model, self.tokenizer, Path(folder).expanduser(), merge=merge)
+        save_model(self.model, self._saved_beside, Path(folder).expanduser(), merge=merge)
 
     def _collect(self) -> Metrics:
         """Get and weigh the next batch, and queue its updates. Returns the time that sampling and scoring took."""
         config, step = self.config, len(self.history)
         if (collected := self._batches.collect(step)) is None:
             return {}
-        whole, scores = self._learner.router_loss is not None, collected.scores
+        whole, scores = self._learner.has_router_loss, collected.scores
         batch = Batch.of(collected.examples, collected.group_ids, self.objective, whole=whole)
         if not batch.mask.any():
             limits = f"max_new_tokens={config.max_new_tokens}" + " or max_turn_tokens" * bool(config.max_turn_tokens)
@@ -190,8 +199,13 @@ class Trainer:
 
     def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:
         player, settings, step = self._player, self.config.sampling(**sampling), len(self.history)
-        prompts = list(player.task.feed(data, settings, shuffle=False).one_pass)
-        groups = player.sample(prompts, samples, settings, f"{self.config.seed}/evaluation", step)
+        prompts = player.task.feed(data, settings, shuffle=False).one_pass
+        at_once = self.config.prompts_per_batch if player.task.encode.sight else None  # pixels are large
+        groups: list[Group] = []
+        while part := list(islice(prompts, at_once)):
+            seed = f"{self.config.seed}/evaluation" + (f"+{len(groups)}" if groups else "")
+            sampled = player.sample(part, samples, settings, seed, step)
+            groups += (replace(group, prompt=replace(group.prompt, images=None)) for group in sampled)
         return groups, player.score(groups, step)
 
     def _log(self, metrics: Metrics) -> None:

@@ -1,0 +1,115 @@
+"""A row's pictures: finding them in its columns and messages, and opening them."""
+
+import os
+from collections.abc import Mapping, Sequence
+from io import BytesIO
+from pathlib import Path
+from typing import Any
+
+from groupwise.data.messages import IMAGE_TYPES
+from groupwise.errors import GroupwiseError, optional_package
+from groupwise.types import Message, find_column
+
+_COLUMNS = ("image", "images")
+_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+_MAX_PIXELS = 80_000_000
+
+
+def in_columns(source: str, row: Mapping[str, Any]) -> list[Any]:
+    found = [_listed(row[column]) for name in _COLUMNS if (column := find_column(row, name)) is not None]
+    if len(filled := [pictures for pictures in found if pictures]) > 1:
+        raise GroupwiseError(f"{source} has pictures in both 'image' and 'images'. Keep one column.")
+    return filled[0] if filled else []
+
+
+def in_parts(messages: Sequence[Message]) -> list[Any]:
+    """What each image part holds: a picture, or None if it only marks a place."""
+    return [_held(part) for message in messages for part in _parts(message) if part["type"] in IMAGE_TYPES]
+
+
+def looks_like_one(value: Any) -> bool:
+    """A column named image may as well name a container."""
+    return value.lower().endswith(_SUFFIXES) if isinstance(value, str) else not isinstance(value, int | float)
+
+
+def placed(source: str, messages: Sequence[Message], listed: Sequence[Any]) -> tuple[list[Message], list[Any]]:
+    """The messages with a bare image part for each picture, and the pictures in that order."""
+    if not (held := in_parts(messages)):
+        first = next((number for number, message in enumerate(messages) if message["role"] == "user"), None)
+        if first is None:
+            raise GroupwiseError(f"{source} has a picture, and no user's message to show it in. Add one.")
+        parts = [*({"type": "image"} for _ in listed), *_parts(messages[first])]
+        return [*messages[:first], {**messages[first], "content": parts}, *messages[first + 1 :]], list(listed)
+    if (places := sum(each is None for each in held)) != len(listed):
+        raise GroupwiseError(
+            f"{source} has {len(listed)} picture(s) in its columns, and {places} empty image part(s) in its messages. "
+            'Write one {"type": "image"} for each, or none at all.'
+        )
+    waiting = iter(listed)
+    bare: list[Message] = [{**each, "content": _bare(each["content"])} for each in messages]
+    return bare, [next(waiting) if each is None else each for each in held]
+
+
+def located(source: str, picture: Any, folder: Path) -> Any:
+    """A path, bytes or a PIL image. A relative path is tried in `folder`, then in the working directory."""
+    if isinstance(picture, Mapping):  # as the datasets library stores one
+        picture = picture.get("bytes") or picture.get("path")
+    if not isinstance(picture, str | os.PathLike):
+        return picture
+    name = os.fspath(picture).strip()
+    if name.lower().startswith(("http://", "https://", "data:")):
+        raise GroupwiseError(f"{source}: the picture {name!r:.60} is a URL, and none is fetched. Give a file or bytes.")
+    paths = (base / Path(each).expanduser() for each in (name, name.replace("\\", "/")) for base in (folder, Path()))
+    if (path := next(filter(os.path.isfile, paths), None)) is None:
+        raise GroupwiseError(
+            f"{source}: there is no picture {name!r:.200}, beside the data or in the working directory."
+        )
+    return path.absolute()
+
+
+def opened(source: str, picture: Any) -> Any:
+    """Upright, in RGB, and on white where it is transparent."""
+    image_module, operations = (optional_package(f"PIL.{name}", "vision") for name in ("Image", "ImageOps"))
+    if not isinstance(picture, Path | bytes | image_module.Image):
+        raise GroupwiseError(f"{source}: a picture must be a path, bytes or a PIL image, not {picture!r:.60}.")
+    file = BytesIO(picture) if isinstance(picture, bytes) else picture
+    try:
+        image = picture if isinstance(picture, image_module.Image) else image_module.open(file)
+        if image.width * image.height > _MAX_PIXELS:
+            raise image_module.DecompressionBombError
+        image = operations.exif_transpose(image)
+    except image_module.DecompressionBombError:
+        raise GroupwiseError(f"{source}: a picture may have {_MAX_PIXELS:,} pixels. Scale this one down.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        name = picture if isinstance(picture, Path) else "a picture"
+        raise GroupwiseError(f"{source}: {name} is damaged, or in no format that Pillow reads. ({error})") from error
+    if image.has_transparency_data:
+        image = image_module.alpha_composite(image_module.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _listed(cell: Any) -> list[Any]:
+    values = cell if isinstance(cell, list | tuple) else [cell]
+    return [value for value in values if not _is_empty(value)]
+
+
+def _is_empty(value: Any) -> bool:
+    return (
+        value is None or (isinstance(value, float) and value != value) or (isinstance(value, str) and not value.strip())
+    )
+
+
+def _parts(message: Message) -> list[Any]:
+    content = message["content"]
+    return [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+
+
+def _held(part: Mapping[str, Any]) -> Any:
+    held = next((part[key] for key in ("image", "path", "url", "image_url") if not _is_empty(part.get(key))), None)
+    return held["url"] if isinstance(held, Mapping) and "url" in held else held
+
+
+def _bare(content: Any) -> Any:
+    if isinstance(content, str):
+        return content
+    return [{"type": "image"} if part["type"] in IMAGE_TYPES else part for part in content]

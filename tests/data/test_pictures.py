@@ -1,0 +1,99 @@
+"""A picture gives the same inputs however a row holds it, and a bad one is named before the weights load."""
+
+import json
+from io import BytesIO
+
+import datasets
+import pytest
+from PIL import Image
+
+from groupwise import GroupwiseError, GroupwiseWarning
+from groupwise.data.feed import Feed
+from groupwise.data.prompts import PromptEncoder
+from groupwise.data.sight import Sight
+from tests.tiny import tiny_trainer
+from tests.tiny_vision import FIRST, VISION, own_inputs, picture
+
+PROCESSOR = VISION["qwen2_5_vl"]()[1]
+PROCESSOR.tokenizer.chat_template = PROCESSOR.chat_template
+TEXT = {"type": "text", "text": "say:"}
+
+
+def first(data):
+    encode = PromptEncoder(PROCESSOR.tokenizer, sight=Sight(PROCESSOR, [FIRST]))
+    return Feed(data, encode, lambda _: None, max_prompt_length=None).first
+
+
+def encoded(image, **options):
+    image.save(file := BytesIO(), "PNG", **options)
+    return file.getvalue()
+
+
+def chat(*parts):
+    return [{"role": "user", "content": list(parts)}]
+
+
+def test_every_way_to_give_a_picture(tmp_path):
+    (tmp_path / "pictures").mkdir()
+    (path := tmp_path / "pictures/a.png").write_bytes(data := encoded(picture(0)))
+    turned = Image.Exif()
+    turned[0x0112] = 6
+    cells = [picture(0), picture(0).convert("RGBA"), data, path, str(path), {"bytes": data, "path": None}, [path]]
+    cells.append(encoded(picture(0).rotate(90, expand=True), exif=turned))
+    rows = [{"prompt": "say:", column: cell} for cell in cells for column in ("image", "Images")]
+    rows += [{"prompt": chat({"type": "image", key: str(path)}, TEXT)} for key in ("image", "path")]
+    rows += [{"prompt": chat({"type": "image"}, TEXT), "image": data}, {"prompt": chat(TEXT), "image": data}]
+    (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "say:", "image": "pictures/a.png"}))
+    (tmp_path / "a.csv").write_text("prompt;Image\r\nsay:;pictures\\a.png \r\n")
+    dataset = datasets.Dataset.from_list([{"prompt": chat({"type": "image"}, TEXT), "image": picture(0)}])
+    dataset.to_parquet(tmp_path / "a.parquet")
+
+    sources = [*([row] for row in rows), *tmp_path.glob("a.*"), dataset, iter(rows)]
+    prompts = list(map(first, sources))
+    want = own_inputs(PROCESSOR, {"prompt": "say:", "images": [picture(0)]})
+    assert {prompt.token_ids for prompt in prompts} == {tuple(want["input_ids"][0].tolist())}
+    assert all(prompt.images.inputs["pixel_values"].equal(want["pixel_values"]) for prompt in prompts)
+    assert len({prompt.images for prompt in prompts}) == 1
+    assert first([{"prompt": "say:", "image": picture(1)}]).images != prompts[0].images
+
+
+@pytest.mark.parametrize("cell", [None, "", [], float("nan")], ids=repr)
+def test_an_empty_cell_is_no_picture(cell):
+    prompt = first([{"prompt": "say:", "image": cell}])
+    assert list(prompt.token_ids) == own_inputs(PROCESSOR, {"prompt": "say:", "images": []})["input_ids"][0].tolist()
+
+
+def test_what_is_transparent_is_white():
+    clear, white = Image.new("RGBA", (16, 16)), Image.new("RGB", (16, 16), "white")
+    assert first([{"prompt": "a", "image": clear}]).images == first([{"prompt": "a", "image": white}]).images
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"image": "missing.png"}, "there is no picture 'missing.png'"),
+        ({"image": "https://example.com/a.png"}, "none is fetched"),
+        ({"image": b"text"}, "damaged"),
+        ({"image": encoded(picture(0))[:200]}, "damaged"),
+        ({"image": encoded(Image.new("1", (9000, 9000)))}, "may have 80,000,000 pixels"),
+        ({"image": 7}, "must be a path, bytes or a PIL image"),
+        ({"image": picture(0), "images": [picture(1)]}, "Keep one column"),
+        ({"prompt": chat({"type": "image"}, TEXT)}, r"0 picture\(s\) in its columns, and 1 empty"),
+        ({"prompt": chat({"type": "video", "path": "a.mp4"})}, "must have the type text or image"),
+        ({"prompt": "<|image_pad|> say:", "image": picture(0)}, "remove it from the text"),
+        ({"prompt": "<|image_pad|> say:"}, "and no picture"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_is_named_at_the_start(row, message):
+    with pytest.raises(GroupwiseError, match=f"row 2.*{message}"):
+        first([{"prompt": "fine"}, {"prompt": "say:"} | row])
+
+
+def test_a_text_model_does_not_drop_pictures_in_silence(recwarn):
+    tiny_trainer(data=[{"prompt": "a", "image": "python:3.12"}])
+    assert not recwarn.list
+    with pytest.warns(GroupwiseWarning, match="but not the model"):
+        tiny_trainer(data=[{"prompt": "a", "image": "cat.JPG"}])
+    with pytest.raises(GroupwiseError, match="takes a vision-language model"):
+        tiny_trainer(data=[{"prompt": chat({"type": "image", "image": picture(0)}, TEXT)}])
