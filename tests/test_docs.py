@@ -59,6 +59,11 @@ def test_the_tools_and_environments_examples():
     assert defined["held_out"]["prompts"] == 4
 
 
+@pytest.mark.real_model
+def test_the_vision_example():
+    assert run_examples("docs/models.md")["history"][0]["completions/max_length"] > 1
+
+
 @pytest.mark.parametrize(("name", "key", "others"), [
     ("data", "data", "rewards: [final_number]"),
     ("rewards", "rewards", "data: train.csv"),
@@ -78,7 +83,7 @@ def test_the_example_recipe(tmp_path):
 def test_every_option_is_documented():
     options = {name for surrogate in SURROGATES for name in Objective(surrogate=surrogate).options}
     assert [name for name in options if f"`{name}`" not in page("docs/objective.md")] == []
-    manual = "".join(page(f"docs/{name}.md") for name in ("training", "data", "rewards", "agents"))
+    manual = "".join(page(f"docs/{name}.md") for name in ("training", "data", "models", "rewards", "agents"))
     assert [name for name in TrainConfig.names() if f"`{name}`" not in manual] == []
 
 

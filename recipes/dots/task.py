@@ -29,6 +29,6 @@ def held_out() -> list[dict[str, Any]]:
 
 
 def correct(completion: str, count: int) -> float:
-    """The first number counts, in digits or as a word, so the form of the answer earns nothing."""
+    """The first number counts, in digits or as a word."""
     said = re.search(rf"\b(\d+|{'|'.join(_WORDS)})\b", completion.lower())
     return float(said is not None and said[0] in (str(count), _WORDS[count - 1]))

@@ -193,3 +193,14 @@ def test_the_calculator_recipes_show_every_sign_and_hold_problems_out():
     assert len(signs) == 4 and max(signs.values()) < 0.4 * len(shown)
     assert not {row["prompt"] for row in learn["data"]} & {row["prompt"] for row in learn["evaluate"]["data"]}
     assert calculate("20046 / 39") == "514"
+
+
+@pytest.mark.parametrize("name", ["dates", "dots", pytest.param("reviews", marks=pytest.mark.real_model)])
+def test_the_model_recipes_hold_rows_out(name):
+    def identities(rows):
+        return {(row["prompt"], row["image"].tobytes() if "image" in row else None) for row in rows}
+
+    recipe = read_recipe(ROOT / f"recipes/{name}/train.yaml")
+    trained, held_out = identities(recipe["data"]), identities(recipe["evaluate"]["data"])
+    assert len(held_out) >= 64
+    assert not trained & held_out
