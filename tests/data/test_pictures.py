@@ -45,6 +45,7 @@ def test_every_way_to_give_a_picture(tmp_path):
     rows += [{"prompt": chat({"type": "image"}, TEXT), "image": data}, {"prompt": chat(TEXT), "image": data}]
     (tmp_path / "a.jsonl").write_text(json.dumps({"prompt": "say:", "image": "pictures/a.png"}))
     (tmp_path / "a.csv").write_text("prompt;Image\r\nsay:;pictures\\a.png \r\n")
+    (tmp_path / "a.tsv").write_text("prompt\timages\nsay:\t['pictures/a.png']\n")
     dataset = datasets.Dataset.from_list([{"prompt": chat({"type": "image"}, TEXT), "image": picture(0)}])
     dataset.to_parquet(tmp_path / "a.parquet")
 
@@ -61,6 +62,17 @@ def test_every_way_to_give_a_picture(tmp_path):
 def test_an_empty_cell_is_no_picture(cell):
     prompt = first([{"prompt": "say:", "image": cell}])
     assert list(prompt.token_ids) == own_inputs(PROCESSOR, {"prompt": "say:", "images": []})["input_ids"][0].tolist()
+
+
+def test_sixteen_bits_are_scaled_to_eight():
+    deep, usual = Image.new("I;16", (16, 16), 100 * 257), Image.new("L", (16, 16), 100)
+    assert first([{"prompt": "a", "image": encoded(deep)}]).images == first([{"prompt": "a", "image": usual}]).images
+
+
+@pytest.mark.parametrize("cell", [picture(0), "cat.png", ["cat.png"]])
+def test_pictures_in_a_column_of_another_name_are_pointed_out(cell):
+    with pytest.warns(GroupwiseWarning, match="'photo' seems to hold pictures"):
+        first([{"prompt": "a", "photo": cell}])
 
 
 def test_what_is_transparent_is_white():

@@ -174,6 +174,9 @@ def test_an_adapter_in_inference_mode_is_refused(base, tmp_path):
         (adapted, LORA, "has an adapter already"),
         (tiny_model, {"rank": 4}, "Unknown key of peft_config 'rank'"),
         (tiny_model, {"target_modules": ["query"]}, "Check peft_config's target_modules"),
+        (tiny_model, {"target_modules": ["q_proj", "v_porj"]}, "no module 'v_porj'"),
+        (tiny_model, {"lora_alpha": 0}, "lora_alpha"),
+        (lambda: adapted().requires_grad_(True), None, "lost when the adapter is saved"),
         (tiny_model, IA3Config(), "must be LoRA"),
         (lambda: get_peft_model(tiny_model(), IA3Config()), None, "must be LoRA"),
     ],
@@ -181,6 +184,27 @@ def test_an_adapter_in_inference_mode_is_refused(base, tmp_path):
 def test_what_cannot_be_adapted_is_refused(make, peft_config, message):
     with pytest.raises(GroupwiseError, match=message):
         tiny_trainer(make(), peft_config=peft_config)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("targets", [["embed_tokens"], ["lm_head"], ["embed_tokens", "lm_head"]], ids=str)
+def test_merging_into_one_of_two_tied_layers_leaves_the_other_alone(tmp_path, targets):
+    trainer = tiny_trainer(adapted(tiny_model("qwen3"), target_modules=targets))
+    trainer.save(tmp_path, merge=True)
+    torch.testing.assert_close(logps(AutoModelForCausalLM.from_pretrained(tmp_path)), logps(trainer.model))
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("changes", [{"lora_bias": True}, {"layer_replication": [[0, 2], [1, 2]]}], ids=str)
+def test_a_merge_that_cannot_be_made_says_what_to_do(tmp_path, changes):
+    with pytest.raises(GroupwiseError, match="Save it alone"):
+        tiny_trainer(peft_config=LORA | changes).save(tmp_path, merge=True)
+
+
+def test_an_adapter_with_a_name_is_saved_like_any_other(tmp_path):
+    model = get_peft_model(tiny_model(), LoraConfig(**LORA, init_lora_weights=False), adapter_name="mine")
+    tiny_trainer(model).save(tmp_path)
+    torch.testing.assert_close(logps(PeftModel.from_pretrained(tiny_model(), tmp_path)), logps(model))
 
 
 def test_there_is_nothing_to_merge_without_an_adapter(tmp_path):

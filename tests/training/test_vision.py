@@ -177,6 +177,35 @@ def test_processor_settings_take_effect_and_are_saved(tmp_path):
         tiny_trainer(processor_kwargs={"do_image_splitting": True})
 
 
+def test_processor_settings_win_over_the_defaults_of_a_call():
+    settings = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8, "pan_and_scan_max_num_crops": 4}
+    trainer = vision_trainer("gemma3", [{"prompt": "a", "image": picture(0, (96, 32))}], processor_kwargs=settings)
+    assert trainer._batches.feed.first.token_ids.count(FIRST) == 4 * 4
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [({"do_image_splitting": "false"}, "do_image_splitting"), ({"image_seq_len": 9}, "needs another image_seq_len")],
+)
+def test_processor_settings_that_cannot_work_are_refused(settings, message):
+    with pytest.raises(GroupwiseError, match=message):
+        vision_trainer(processor_kwargs=settings)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "trains_the_encoder"),
+    [
+        ({"target_modules": ".*vision_model.*q_proj"}, True),
+        ({"target_modules": "all-linear", "exclude_modules": ".*vision_model.*"}, False),
+    ],
+)
+def test_an_adapter_on_the_encoder_alone_or_on_all_else(adapter, trains_the_encoder):
+    trainer = vision_trainer(peft_config=adapter, prompts_per_batch=6, token_budget=25)
+    assert trainer.train()[0]["grad_norm"] > 0
+    trained = [name for name, parameter in trainer.model.named_parameters() if parameter.requires_grad]
+    assert {"vision_model" in name for name in trained} == {trains_the_encoder}
+
+
 def test_another_reference_model_sees_the_pictures():
     def kl(reference):
         return vision_trainer(objective=Objective(beta=0.1), ref_model=reference, prompts_per_batch=6).train()[0]["kl"]

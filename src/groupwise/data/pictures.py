@@ -1,7 +1,9 @@
 """A row's pictures: finding them in its columns and messages, and opening them."""
 
 import os
+from ast import literal_eval
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,16 @@ def in_parts(messages: Sequence[Message]) -> list[Any]:
 
 def looks_like_one(value: Any) -> bool:
     """A column named image may as well name a container."""
-    return value.lower().endswith(_SUFFIXES) if isinstance(value, str) else not isinstance(value, int | float)
+    if isinstance(value, str | os.PathLike):
+        return os.fspath(value).lower().endswith(_SUFFIXES)
+    return hasattr(value, "getpixel") or isinstance(value, bytes) or (isinstance(value, Mapping) and "bytes" in value)
+
+
+def unread_column(row: Mapping[str, Any]) -> str | None:
+    """One that seems to hold a picture, in a row that has no column of the right name."""
+    if any(find_column(row, name) for name in _COLUMNS):
+        return None
+    return next((name for name, cell in row.items() if any(map(looks_like_one, _listed(cell)))), None)
 
 
 def placed(source: str, messages: Sequence[Message], listed: Sequence[Any]) -> tuple[list[Message], list[Any]]:
@@ -83,12 +94,19 @@ def opened(source: str, picture: Any) -> Any:
     except (OSError, ValueError, SyntaxError) as error:
         name = picture if isinstance(picture, Path) else "a picture"
         raise GroupwiseError(f"{source}: {name} is damaged, or in no format that Pillow reads. ({error})") from error
+    if image.mode.startswith("I;16"):  # Pillow would clip it to 8 bits
+        image = image.convert("I").point(lambda value: value / 257)
+    elif image.mode in ("I", "F"):
+        raise GroupwiseError(f"{source}: a picture of 32-bit numbers has no set range. Scale it to 8 or 16 bits.")
     if image.has_transparency_data:
         image = image_module.alpha_composite(image_module.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
 def _listed(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and cell.lstrip().startswith("["):  # a list in a table's cell
+        with suppress(ValueError, SyntaxError):
+            cell = literal_eval(cell.strip())
     values = cell if isinstance(cell, list | tuple) else [cell]
     return [value for value in values if not _is_empty(value)]
 

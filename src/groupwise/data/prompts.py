@@ -75,6 +75,8 @@ class PromptEncoder:
         listed = pictures.in_columns(source, row)
         if self.sight is None and any(map(pictures.looks_like_one, listed)):
             warn(f"The data's pictures reach the rewards, but not the model. {_NEEDS_VISION}")
+        if self.sight is not None and (column := pictures.unread_column(row)) not in (None, *self.columns):
+            warn(f"The column {column!r} seems to hold pictures, which the model is not shown. Name it 'image'.")
         return listed if self.sight else []
 
     def content(self, source: str, row: Mapping[str, Any]) -> tuple[str | None, str | list[Message]]:

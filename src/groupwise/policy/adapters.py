@@ -12,6 +12,7 @@ import torch
 from transformers import PreTrainedModel
 from transformers.utils import find_adapter_config_file
 
+from groupwise.checks import number, whole
 from groupwise.errors import GroupwiseError, optional_package, unknown_name
 
 
@@ -48,10 +49,17 @@ def lora_config(given: Any) -> Any:
     # Other methods, and activated LoRA, act in the wrapper's own forward pass.
     if type(given) is not peft.LoraConfig or given.alora_invocation_tokens:
         raise GroupwiseError(f"An adapter must be LoRA, without invocation tokens, and not {given!r:.60}.")
+    whole(at_least=1)("peft_config's r", given.r)
+    number(above=0)("peft_config's lora_alpha", given.lora_alpha)
     return deepcopy(given)
 
 
 def with_new_adapter(model: PreTrainedModel, config: Any, seed: int) -> Any:
+    # peft complains only if none of them matches.
+    names, listed = [f".{name}" for name, _ in model.named_modules()], config.target_modules
+    for target in sorted(listed) if isinstance(listed, set) else ():
+        if not any(name.endswith(f".{target}") for name in names):
+            raise GroupwiseError(f"The model has no module {target!r}. Check peft_config's target_modules.")
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
@@ -66,7 +74,32 @@ def with_saved_adapter(model: PreTrainedModel, name: str) -> Any:
 
 def merged(model: Any) -> PreTrainedModel:
     """A copy: adding an adapter to the base and taking it off again would not restore the base."""
-    return deepcopy(model).merge_and_unload()
+    if model.active_peft_config.layer_replication:
+        raise GroupwiseError("An adapter with layer_replication cannot be merged. Save it alone, without merge=True.")
+    try:
+        copy = deepcopy(model)
+        _untie_adapted_embeddings(copy.get_base_model())
+        return copy.merge_and_unload()
+    except RuntimeError as error:
+        raise GroupwiseError(f"This adapter cannot be merged. Save it alone, without merge=True. ({error})") from error
+
+
+def unsaved_parameters(model: Any) -> list[str]:
+    """Those that are trained, and that saving the adapter alone would leave out."""
+    if not is_adapted(model) and not getattr(model, "_hf_peft_config_loaded", False):
+        return []
+    saved = ["lora_", "modules_to_save", "trainable_tokens"]
+    saved += ["bias"] * any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values())
+    return [name for name, p in model.named_parameters() if p.requires_grad and not any(s in name for s in saved)]
+
+
+def _untie_adapted_embeddings(model: PreTrainedModel) -> None:
+    """Merging into a weight that two layers share would change both."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    if any(isinstance(layer, _peft().tuners.tuners_utils.BaseTunerLayer) for layer in ends):
+        head = getattr(ends[1], "base_layer", ends[1])
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def mergeable_layers(model: Any) -> list[Any]:

@@ -112,11 +112,16 @@ class ModelSource:
 def check_trainable(model: Any) -> None:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         fix = (
-            "Load its adapter with is_trainable=True"
-            if adapters.is_adapted(model)
+            "Load its adapter with is_trainable=True, or pass the adapter's folder as the model"
+            if hasattr(model, "peft_config")
             else "Call model.requires_grad_(True)"
         )
         raise GroupwiseError(f"No parameter of the model requires a gradient. {fix}.")
+    if unsaved := adapters.unsaved_parameters(model):
+        raise GroupwiseError(
+            f"{unsaved[0]} would be trained, and lost when the adapter is saved. Freeze the base model, or name that "
+            "module in modules_to_save."
+        )
     if getattr(model, "is_quantized", False) and not hasattr(model, "peft_config"):
         raise GroupwiseError("A quantised model's weights cannot be trained. Give peft_config, to train an adapter.")
 

@@ -54,6 +54,8 @@ class Policy(ABC):
         lengths = torch.tensor([len(row.scored) for row in rows])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
         logps, entropies = (values.new_zeros(mask.shape).masked_scatter(mask, values) for values in flat)
+        if torch.is_grad_enabled() and not logps.requires_grad:  # only an encoder is trained, and these rows are text
+            logps.requires_grad_()
         return logps, entropies
 
     @abstractmethod

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from groupwise.errors import GroupwiseError
 from groupwise.policy.attention import UnsupportedModel
 from groupwise.policy.device import is_out_of_memory
 from groupwise.policy.head import Head
@@ -21,17 +22,35 @@ Result = TypeVar("Result")
 _TOLERANCE = 1e-3  # of the logits' standard deviation
 
 
-def choose_policy(model: PreTrainedModel, with_picture: Prompt | None = None) -> Policy:
-    """A `TreePolicy` where that is right, and otherwise a `PlainPolicy` with the reason.
+def choose_policy(model: PreTrainedModel) -> Policy:
+    """A `TreePolicy` where that is right on text, and otherwise a `PlainPolicy` with the reason."""
+    policy = _or_why_not(lambda: _checked_tree_policy(model.eval()))
+    return PlainPolicy(model, policy) if isinstance(policy, str) else policy
 
-    One that is right only on text says so in `blind_because`.
-    """
-    model.eval()
-    if isinstance(policy := _or_why_not(lambda: _checked_tree_policy(model)), str):
-        return PlainPolicy(model, policy)
-    if with_picture is not None:
-        policy.blind_because = _or_why_not(lambda: _check_picture(policy, with_picture))
-    return policy
+
+@torch.no_grad()
+def why_blind(policy: Policy, prompt: Prompt) -> str | None:
+    """Why the tree is wrong on pictures, if it is. Their tokens may attend both ways, or features join later layers."""
+    assert prompt.images is not None
+    model, (*start, last) = policy.model, prompt.token_ids
+    try:
+        expected = model(**model_inputs(model, prompt.images, prompt.token_ids), use_cache=False).logits[:, -1]
+    except (ValueError, RuntimeError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise GroupwiseError(
+            "The model refuses what its processor makes of a picture. Check that the processor is its own, and that "
+            f"processor_kwargs agree: a tile of another size needs another image_seq_len. ({error})"
+        ) from error
+
+    def check() -> None:
+        if isinstance(policy, TreePolicy):
+            with policy.decoder(prefill_tokens=len(start)) as decode:
+                decoding = decode([tuple(start)], [1], 1, [prompt.images])
+                decoding.advance([0], [[last]])
+            _compare(decoding.logits, expected, "after a picture")
+
+    return _or_why_not(check)
 
 
 @torch.no_grad()
@@ -76,17 +95,6 @@ def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
     _compare(decoding.logits, expected[:, -1], "with a shared cache")
     policy.cache_bytes_per_token = decoding.bytes_per_token
     return policy
-
-
-def _check_picture(policy: TreePolicy, prompt: Prompt) -> None:
-    """Finds, for one, patches that attend to each other both ways, or features that join later layers."""
-    assert prompt.images is not None
-    model, (*start, last) = policy.model, prompt.token_ids
-    expected = model(**model_inputs(model, prompt.images, prompt.token_ids), use_cache=False).logits[:, -1]
-    with policy.decoder(prefill_tokens=len(start)) as decode:
-        decoding = decode([tuple(start)], [1], 1, [prompt.images])
-        decoding.advance([0], [[last]])
-    _compare(decoding.logits, expected, "after a picture")
 
 
 def _measured_head(model: PreTrainedModel) -> Head:

@@ -7,7 +7,10 @@ from typing import Any
 from transformers import PROCESSOR_MAPPING, AutoProcessor
 from transformers.utils import is_torchvision_available
 
-from groupwise.errors import optional_package, unknown_name
+from groupwise.checks import flag, whole
+from groupwise.errors import GroupwiseError, optional_package, unknown_name
+
+_WITHOUT_EFFECT = {"image_seq_length", "image_processor_type", "return_tensors", "device", "disable_grouping"}
 
 
 def load_processor(name: str, config: Any) -> Any:
@@ -28,14 +31,20 @@ def configured(processor: Any, settings: Mapping[str, Any]) -> Any:
     """A copy, so that the settings are saved with the model. transformers would pass over a misspelt one."""
     processor = deepcopy(processor)
     of_images = processor.image_processor.to_dict()
-    known = [*of_images, *processor.image_processor.valid_kwargs.__annotations__]
-    own = [name for name, value in processor.to_dict().items() if isinstance(value, int | float)]
+    own = ["image_seq_len"] * hasattr(processor, "image_seq_len")
+    known = {*of_images, *processor.image_processor.valid_kwargs.__annotations__} - _WITHOUT_EFFECT
     for name, value in settings.items():
         if name in own:
-            setattr(processor, name, value)
+            setattr(processor, name, whole(at_least=1)(name, value))
         elif name in known:
-            of_images[name] = value
+            of_images[name] = flag(name, value) if name.startswith("do_") else value
         else:
             raise unknown_name("key of processor_kwargs", name, sorted({*known, *own}))
-    processor.image_processor = type(processor.image_processor).from_dict(of_images)
+    try:
+        processor.image_processor = type(processor.image_processor).from_dict(of_images)
+    except (TypeError, ValueError) as error:
+        raise GroupwiseError(f"The processor refuses processor_kwargs: {error}") from error
+    # Some processors have defaults for a call, which would win over the image processor's own.
+    for_calls = getattr(processor, "images_kwargs", None) or {}
+    processor.images_kwargs = {name: settings.get(name, value) for name, value in for_calls.items()}
     return processor

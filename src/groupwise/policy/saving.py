@@ -21,10 +21,19 @@ def save_model(model: Any, tokenizer: Any, folder: Path, *, merge: bool) -> None
         )
     folder.mkdir(parents=True, exist_ok=True)  # save_pretrained only logs that a file is in the way
     if adapter_alone:
-        model.save_pretrained(folder)
+        _save_adapter(model, folder)
     else:
         _save_whole(merged(model) if merge else model, folder)
     tokenizer.save_pretrained(folder)
+
+
+def _save_adapter(model: Any, folder: Path) -> None:
+    name = model.active_adapter
+    model.save_pretrained(folder, selected_adapters=[name])
+    if name != "default":  # peft puts any other in a folder of its name
+        for file in (folder / name).iterdir():
+            file.replace(folder / file.name)
+        (folder / name).rmdir()
 
 
 def _save_whole(model: PreTrainedModel, folder: Path) -> None:

@@ -13,7 +13,7 @@ from groupwise.policy.budget import TokenBudget
 from groupwise.policy.device import pick_bf16
 from groupwise.policy.generating import generate
 from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
-from groupwise.policy.probe import choose_policy
+from groupwise.policy.probe import choose_policy, why_blind
 from groupwise.policy.routing import Routers
 from groupwise.policy.speedups import BF16, offered, sped_up
 from groupwise.policy.vision import placeholder_ids
@@ -31,11 +31,18 @@ _ROWS_THAT_FILL_A_CPU = 128
 
 def checked_policy(model: PreTrainedModel, task: Task, shows_pictures: bool) -> Policy:
     """On the tree if it is right there: with pictures too, if the run has any."""
-    sight = task.encode.sight
-    policy = choose_policy(model, sight.trial(task.encode.chat)) if sight else choose_policy(model)
-    if shows_pictures and isinstance(policy, TreePolicy) and policy.blind_because:
-        return PlainPolicy(model, policy.blind_because)
-    return policy
+    policy, sight = choose_policy(model), task.encode.sight
+    if sight is None:
+        return policy
+    try:
+        blind_because = why_blind(policy, sight.trial(task.encode.chat))
+    except GroupwiseError:
+        if shows_pictures:
+            raise
+        blind_because = "a trial picture failed"
+    if not isinstance(policy, TreePolicy) or blind_because is None:
+        return policy
+    return PlainPolicy(model, blind_because) if shows_pictures else replace(policy, blind_because=blind_because)
 
 
 def sped_up_policy(
