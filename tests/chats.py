@@ -93,7 +93,7 @@ def follow_scripts(monkeypatch, *scripts):
     def ids(turn):
         return turn if isinstance(turn, list) else _stock().encode(turn + "<|im_end|>")
 
-    def extend(branches, logits, _settings):
+    def extend(branches, logits, *_):
         for drafts, logps in zip(branches, logits.log_softmax(-1), strict=True):
             for draft in drafts:
                 if draft not in left:

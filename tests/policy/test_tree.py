@@ -68,7 +68,7 @@ def test_blocks_end_where_branches_do():
 
 
 @seeded
-@given(st.lists(st.builds(Row, token_ids, token_ids), max_size=12), st.integers(1, 30))
+@given(st.lists(st.builds(Row.of, token_ids, st.none(), token_ids), max_size=12), st.integers(1, 30))
 def test_micro_batches_hold_every_row_once_and_keep_to_the_budget(rows, budget):
     for policy, cost in (
         (TreePolicy(None, None), lambda inputs: len(PrefixTree.of(inputs))),
