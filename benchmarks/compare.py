@@ -43,7 +43,7 @@ def main(
     data: DataOption = DATA,
     steps: Annotated[int, typer.Option(min=3, help="For each side. The first is dropped.")] = 3,
 ) -> None:
-    """Time a step of groupwise and of TRL, tuned and with its defaults. Takes about two hours on two cores."""
+    """Time a step of groupwise and of TRL, tuned and with its defaults. On two cores, this takes hours."""
     tuned = {name: best_settings(WORKLOADS[name], data) for name in checked_names(workloads)}
     print(processor(), *(f"TRL's best on {name}: {settings}" for name, settings in tuned.items()), "", sep="\n")
     print(f"| {_COLUMNS.replace(',', ' |')} |\n{'|---' * len(_COLUMNS.split(','))}|", flush=True)
