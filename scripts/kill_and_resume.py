@@ -50,7 +50,9 @@ def _killed(project: Path, folder: Path, seconds: float, wait_for_a_save: bool) 
 
 def _is_saving(folder: Path) -> bool:
     places = [place for place in (folder, folder / "checkpoints") if place.exists()]
-    return any(path.name.startswith((".writing-", ".removing-")) for place in places for path in place.iterdir())
+    return any(
+        path.name.startswith((".writing-", ".removing-", "_writing")) for place in places for path in place.iterdir()
+    )
 
 
 def _result(folder: Path) -> object:

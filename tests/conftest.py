@@ -9,6 +9,10 @@ from groupwise.objective.surrogates import SURROGATES
 from tests.tiny import SMOLLM
 
 
+def pytest_collection_finish():
+    import tests.frozen_heap  # noqa: F401
+
+
 @pytest.fixture(scope="session", autouse=True)
 def ctrl_c_as_in_a_terminal():
     """A script's background jobs ignore SIGINT, and so would every process that the tests start."""

@@ -6,15 +6,18 @@ import pickle
 import socket
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
+from subprocess import CompletedProcess
 from time import monotonic, sleep
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
     [
-        *("groupwise.cli.main", "groupwise.cli.recipe", "peft", "pytest"),
+        *("groupwise.cli.main", "groupwise.cli.recipe", "groupwise.cli.train", "peft", "bitsandbytes", "pytest"),
         *("torch.distributed.checkpoint", "torch.distributed.fsdp", "torch._dynamo"),
         *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "gpt2")),
+        "tests.frozen_heap",
     ]
 )
 
@@ -25,16 +28,22 @@ def started(function, *arguments):
     return process
 
 
-def command(folder, *arguments):
-    """As the `groupwise` command in `folder`, with its output in output.txt there."""
+def command(folder, *arguments, outputs=("output.txt", "output.txt")):
+    """As the `groupwise` command in `folder`, with its standard output and error in those files there."""
     from groupwise.cli.main import main
 
     os.chdir(folder)
-    with Path("output.txt").open("a") as output:
-        for stream in (1, 2):
+    for stream, name in enumerate(outputs, start=1):
+        with Path(name).open("a") as output:
             os.dup2(output.fileno(), stream)
     sys.argv = ["groupwise", *map(str, arguments)]
     main()
+
+
+def finished_command(folder, *arguments):
+    """What `subprocess.run` would return for it."""
+    (code,) = exit_codes([started(partial(command, outputs=("out.txt", "err.txt")), folder, *arguments)], 900)
+    return CompletedProcess(arguments, code, *(Path(folder, name).read_text() for name in ("out.txt", "err.txt")))
 
 
 def free_port():

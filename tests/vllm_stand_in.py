@@ -27,6 +27,7 @@ class StandIn:
             "device_config": {"device": "cuda"},  # where a tied head follows the embeddings
             "lora_config": {"max_lora_rank": max_lora_rank} if max_lora_rank else None,
         }
+        self.logins = set()  # the Authorization headers that it has seen
         self._weights, self._lock = None, threading.Lock()
         self._http = _Server(("127.0.0.1", 0), _Handler)
         self._http.stand_in, self.url = self, f"http://127.0.0.1:{self._http.server_port}"
@@ -38,7 +39,7 @@ class StandIn:
 
     def answer(self, route, body):
         self.requests.append((route, body))
-        self.before(route, body)
+        self.before(route := route.partition("?")[0], body)
         with self._lock:
             if route == "/v1/completions":
                 return {"choices": [self._complete(**body)]}
@@ -88,6 +89,7 @@ class _Server(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+        self.server.stand_in.logins.add(self.headers["Authorization"])
         try:
             status, reply = 200, self.server.stand_in.answer(self.path, body)
         except (ValueError, KeyError) as error:

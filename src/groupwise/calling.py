@@ -4,14 +4,34 @@ import asyncio
 import inspect
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
+from copy import deepcopy
 from functools import cache, partial
 from pathlib import Path
 from queue import SimpleQueue
 from threading import Thread
+from time import monotonic
 from traceback import extract_tb
 from typing import Any
 
+from groupwise.redaction import redacted
+
 _PACKAGE = Path(__file__).parent
+
+
+class Progress:
+    """Tells the other ranks, at most once a second, that this one is getting on."""
+
+    def __init__(self) -> None:
+        self.report: Callable[[], None] | None = None
+        self._reported_at = 0.0
+
+    def made(self) -> None:
+        if self.report is not None and monotonic() - self._reported_at >= 1:
+            self._reported_at = monotonic()
+            self.report()
+
+
+PROGRESS = Progress()
 
 
 class Worker:
@@ -63,6 +83,18 @@ def on_the_event_loop(awaitable: Awaitable[Any]) -> Future:
     return asyncio.run_coroutine_threadsafe(awaited(), _event_loop())
 
 
+def own_copy(value: Any) -> Any:
+    """A deep copy for users' code to change. What cannot be copied, such as a connection, is shared."""
+    if type(value) is dict:
+        return {key: own_copy(item) for key, item in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(own_copy, value))
+    try:
+        return deepcopy(value)
+    except (TypeError, RuntimeError):
+        return value
+
+
 def name_of(function: Callable[..., Any]) -> str:
     if isinstance(function, partial) and not hasattr(function, "__name__"):
         return name_of(function.func)
@@ -70,11 +102,11 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def described(error: BaseException) -> str:
-    """With the line of the user's own function, under our call."""
+    """An exception's type and message, without secrets, and the line of the user's function that it came through."""
     frames = [frame for frame in extract_tb(error.__traceback__) if not Path(frame.filename).is_relative_to(_PACKAGE)]
     theirs = [frame for frame in frames if not {"asyncio", "concurrent"} & set(Path(frame.filename).parts)]
     where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
-    return f"{type(error).__name__}: {str(error)[:500]}{where}"
+    return f"{type(error).__name__}: {redacted(str(error))[:500]}{where}"
 
 
 @cache

@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
 from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.redaction import Url
 
 Check = Callable[[str, Any], Any]
 
@@ -50,6 +52,18 @@ def text(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise GroupwiseError(f"{name} must be text that is not empty, not {value!r}. In a recipe, put it in quotes.")
     return value
+
+
+def address(name: str, value: Any, schemes: str = "https?") -> Url:
+    """A server's URL. The error never quotes it, since it may hold a password."""
+    try:
+        if isinstance(value, str) and re.fullmatch(rf"(?:{schemes})://[^\s/]+\S*", value.strip(), re.IGNORECASE):
+            return Url(value)
+    except ValueError:
+        pass
+    raise GroupwiseError(
+        f"{name} must be an address such as http://127.0.0.1:8000. A password's /, ? and # must be percent-encoded."
+    )
 
 
 def mapping(name: str, value: Any) -> dict[str, Any]:

@@ -9,9 +9,14 @@ from pathlib import Path
 from traceback import extract_stack
 from typing import Any
 
+from groupwise.redaction import printable, redacted
+
 
 class GroupwiseError(ValueError):
-    """Something the user can fix. The message says what and how."""
+    """Something the user can fix. The message says what and how, and holds no secret or terminal escape."""
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__("\n".join(map(printable, redacted(str(message)).split("\n"))))
 
 
 class FolderTaken(GroupwiseError):
@@ -20,6 +25,21 @@ class FolderTaken(GroupwiseError):
     def __init__(self, folder: object, which: str | None = None, remedy: str = "move that folder away") -> None:
         advice = f"Set another output_dir, or {remedy}."
         super().__init__(folder if which is None else f"{folder} already holds a run {which}. {advice}")
+
+
+class CannotWrite(GroupwiseError):
+    """A file could not be written, as on a full disk."""
+
+
+class Diverged(GroupwiseError):
+    """The model is no longer finite, so it must not take the place of a checkpoint or a saved model."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(
+            message
+            or "The model's weights or log-probs are no longer finite, so it was not saved, and earlier checkpoints "
+            "are untouched. Start a run with a lower learning_rate."
+        )
 
 
 class GroupwiseWarning(UserWarning):
@@ -45,7 +65,7 @@ def warn(message: str, *, on_any_rank: bool = False) -> None:
     package = Path(__file__).parent
     inside = (Path(frame.filename).is_relative_to(package) for frame in reversed(extract_stack()))
     depth = next((depth for depth, ours in enumerate(inside, start=1) if not ours), 1)
-    warnings.warn(message, GroupwiseWarning, stacklevel=depth)
+    warnings.warn(printable(redacted(message)), GroupwiseWarning, stacklevel=depth)
 
 
 def optional_package(module: str, extra: str) -> Any:

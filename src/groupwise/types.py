@@ -16,6 +16,7 @@ from groupwise.errors import GroupwiseError
 Message = Mapping[str, Any]
 Span = tuple[int, int]  # start and stop
 FinishReason = Literal["stop", "length", "turns", "timeout", "error"]  # the last three only for episodes
+ToolOutcome = tuple[str, str | None]  # the tool's name, and what it raised
 ENVIRONMENT = "environment"  # the name of an environment's rewards among the others
 
 
@@ -52,6 +53,7 @@ class Turn:
     reward: float | None = None  # the environment's
     tool_calls: int = 0
     tool_failures: int = 0
+    tool_outcomes: tuple[ToolOutcome, ...] = ()  # of the calls whose arguments were not rejected
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,7 @@ class Rollout:
     messages: tuple[Message, ...] = ()  # an episode's turns and the replies to them
     routes: tuple[bytes, ...] = ()  # of a mixture of experts, for each token that it wrote: see policy/routing.py
     versions: tuple[int, ...] = ()  # of each token that it wrote, if a server's weights could change on the way
+    error: str | None = None  # why an episode failed
 
     @property
     def written(self) -> list[Span]:
@@ -100,6 +103,7 @@ class Scores:
     extras: dict[str, list[Any]] = field(default_factory=dict)  # from log_extra
     metrics: dict[str, float] = field(default_factory=dict)  # from log_metric
     failed: int = 0  # rollouts left unscored because a reward raised or hung
+    first_error: str | None = None  # of those
 
     def rows(self) -> list[tuple[float | None, ...]]:
         return list(zip(*self.by_reward.values(), strict=True))

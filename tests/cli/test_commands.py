@@ -9,7 +9,8 @@ from transformers import AutoModelForCausalLM
 
 from groupwise.cli import demo_task
 from groupwise.cli.recipe import read_recipe
-from groupwise.reporting.progress import printable
+from groupwise.redaction import printable
+from tests.processes import finished_command
 from tests.shared import ROOT, SHARED, needs_shared
 from tests.tiny import rows, tiny_model, tiny_tokenizer, weights
 
@@ -68,7 +69,7 @@ def test_train(project):
     ],
 )
 def test_a_mistake_gives_one_line_and_leaves_nothing_behind(project, flags, message):
-    result = groupwise(project, "train", "recipe.yaml", *flags.split())
+    result = finished_command(project, "train", "recipe.yaml", *flags.split())
     (line,) = result.stderr.splitlines()
     assert result.returncode == 2
     assert line.startswith("Error: ") and message in line
@@ -76,7 +77,7 @@ def test_a_mistake_gives_one_line_and_leaves_nothing_behind(project, flags, mess
 
 
 def test_a_run_that_fails_later_keeps_its_model(project):
-    result = groupwise(project, "train", "recipe.yaml", "--rewards", "rewards.py:fails_later")
+    result = finished_command(project, "train", "recipe.yaml", "--rewards", "rewards.py:fails_later")
     assert (result.returncode, "ZeroDivisionError" in result.stderr) == (2, True)
     assert "Saved the model of step 1" in result.stdout
     assert (project / "runs/recipe/model/model.safetensors").exists()
@@ -95,7 +96,7 @@ def test_the_demo_never_trains_on_a_held_out_order_and_its_verifier_is_strict():
 
 @pytest.mark.real_model
 def test_demo(tmp_path):
-    result = groupwise(tmp_path, "demo", "--steps", "2")
+    result = finished_command(tmp_path, "demo", "--steps", "2")
     assert result.returncode == 0, result.stderr
     assert "Held-out accuracy before training" in result.stdout and "Held-out accuracy after training" in result.stdout
     assert [step["grad_norm"] > 0 for step in metrics(tmp_path / "runs/demo")] == [True, True]
@@ -112,7 +113,7 @@ def test_the_gsm8k_recipe_reuses_its_batches():
 @needs_shared("gsm8k")
 def test_the_gsm8k_recipe_runs(tmp_path):
     flags = ["--data", SHARED / "gsm8k/train.jsonl", "--steps=1", "--prompts_per_batch=1", "--max_new_tokens=4"]
-    result = groupwise(tmp_path, "train", ROOT / "recipes/gsm8k_gspo.yaml", *flags)
+    result = finished_command(tmp_path, "train", ROOT / "recipes/gsm8k_gspo.yaml", *flags)
     assert result.returncode == 0, result.stderr
     assert "Path: prefix tree" in result.stderr
     assert "rewards/final_number/mean" in metrics(tmp_path / "runs/gsm8k_gspo")[0]

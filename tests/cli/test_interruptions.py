@@ -3,10 +3,10 @@
 import os
 import signal
 
+import psutil
 import pytest
 
 from scripts.kill_and_resume import kills
-from tests.cli.test_commands import groupwise
 from tests.processes import command, exit_codes, started, wait_until
 from tests.runs import REWARDS, kept_steps, logged, read_lines, write_project
 
@@ -53,8 +53,14 @@ def test_a_signal_saves_and_the_same_command_continues(project, number, code):
 
 
 def test_processes(project):
-    result = groupwise(project, *TRAIN, "--processes", "2", "--fsdp")
-    assert result.returncode == 0, result.stderr
-    assert result.stdout.count("Saved the model of step 4") == 1
+    (project / "hold").touch()
+    run = started(command, project, *TRAIN, "--processes", "2", "--fsdp")
+    wait_until(lambda: (project / "waiting").exists() or not run.is_alive(), 300)
+    family = [psutil.Process(run.pid), *psutil.Process(run.pid).children(recursive=True)]
+    listening = [each.laddr.ip for process in family for each in process.net_connections() if each.status == "LISTEN"]
+    (project / "hold").unlink()
+    assert exit_codes([run]) == [0], (project / "output.txt").read_text()
+    assert set(listening) == {"127.0.0.1"}
+    assert (project / "output.txt").read_text().count("Saved the model of step 4") == 1
     assert [step["step"] for step in read_lines(project / "runs/recipe/metrics.jsonl")] == [1, 2, 3, 4]
     assert any(project.glob("runs/recipe/checkpoints/step-4/model/shard-00002*"))

@@ -7,12 +7,13 @@ import datasets
 import pytest
 from PIL import Image
 
-from groupwise import GroupwiseError, GroupwiseWarning
+from groupwise import GroupwiseError
 from groupwise.data.feed import Feed
 from groupwise.data.prompts import PromptEncoder
 from groupwise.data.sight import Sight
-from tests.tiny import tiny_trainer
+from tests.tiny import Echo, tiny_trainer, vowels
 from tests.tiny_vision import FIRST, VISION, own_inputs, picture
+from tests.training.test_conversations import stored
 
 PROCESSOR = VISION["qwen2_5_vl"]()[1]
 PROCESSOR.tokenizer.chat_template = PROCESSOR.chat_template
@@ -70,8 +71,8 @@ def test_sixteen_bits_are_scaled_to_eight():
 
 
 @pytest.mark.parametrize("cell", [picture(0), "cat.png", ["cat.png"]])
-def test_pictures_in_a_column_of_another_name_are_pointed_out(cell):
-    with pytest.warns(GroupwiseWarning, match="'photo' seems to hold pictures"):
+def test_pictures_in_a_column_of_another_name_are_refused(cell):
+    with pytest.raises(GroupwiseError, match="picture in 'photo', which the model would not be shown. Name the column"):
         first([{"prompt": "a", "photo": cell}])
 
 
@@ -102,10 +103,24 @@ def test_a_bad_row_is_named_at_the_start(row, message):
         first([{"prompt": "fine"}, {"prompt": "say:"} | row])
 
 
+def test_a_text_model_may_have_pictures_that_a_reward_or_environment_reads():
+    class Drawing(Echo):
+        def reset(self, image):
+            return f"{image.width} wide"
+
+    data = [{"prompt": "a", "image": picture(0)}]
+    assert tiny_trainer(data=data, rewards=lambda completion, image: image.width).train()[0]["reward"] > 1
+    assert tiny_trainer(data=data, environment=Drawing, steps=1).train()[0]["episodes/failed"] == 0
+
+
 def test_a_text_model_does_not_drop_pictures_in_silence(recwarn):
     tiny_trainer(data=[{"prompt": "a", "image": "python:3.12"}])
     assert not recwarn.list
-    with pytest.warns(GroupwiseWarning, match="but not the model"):
-        tiny_trainer(data=[{"prompt": "a", "image": "cat.JPG"}])
+    for cells in ({"image": "cat.JPG"}, {"Images": [picture(0)]}, {"photo": picture(0)}):
+        for reward in (vowels, lambda completion, **_: 1):
+            with pytest.raises(GroupwiseError, match="would not be shown. Reading one takes a vision-language model"):
+                tiny_trainer(data=[{"prompt": "a", **cells}], rewards=reward)
+    with pytest.raises(GroupwiseError, match="stored conversations must be text"):
+        stored([{"prompt": "a", "completion": "b", "image": picture(0)}])
     with pytest.raises(GroupwiseError, match="takes a vision-language model"):
         tiny_trainer(data=[{"prompt": chat({"type": "image", "image": picture(0)}, TEXT)}])

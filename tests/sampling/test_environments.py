@@ -73,15 +73,18 @@ def test_an_environment_that_ignores_its_seed_still_trains_each_token_in_its_con
     assert step["sampling/sampling_logp_difference/max"] < 1e-4
 
 
-def test_a_step_that_raises_leaves_only_its_episode_unscored():
+def test_a_step_that_raises_stops_the_run_unless_its_episode_may_go_unscored():
     class Fragile(Echo):
         def step(self, action):
             if "e" in action:
                 raise OSError("gone")
             return super().step(action)
 
+    options = {"rewards": lambda completion: 1, "steps": 1, "group_size": 16}
+    with pytest.raises(GroupwiseError, match=r"step raised OSError: gone \(test_environments.py.*on_reward_error"):
+        trainer_of(Fragile, **options).train()
     with pytest.warns(GroupwiseWarning, match=r"raised OSError: gone \(test_environments.py"):
-        (step,) = trainer_of(Fragile, rewards=lambda completion: 1, steps=1, group_size=16).train()
+        (step,) = trainer_of(Fragile, on_reward_error="unscored", **options).train()
     assert 0 < step["episodes/failed"] == step["completions/unscored"] < 32
 
 
@@ -173,4 +176,4 @@ def test_an_action_that_the_server_refuses_fails_its_episode(server_url):
         pytest.warns(GroupwiseWarning, match="refuses an action of words; check `action`"),
         pytest.raises(GroupwiseError, match="every episode of the first batch"),
     ):
-        trainer_of(OpenEnv(server_url, action="words"), steps=1).train()
+        trainer_of(OpenEnv(server_url, action="words"), steps=1, on_reward_error="unscored").train()

@@ -232,3 +232,12 @@ def test_schemas_come_from_type_hints_and_hide_what_is_bound():
         Toolbox([lambda text: text])
     with pytest.raises(GroupwiseError, match="Two tools are named 'add'"):
         Toolbox([add, partial(add, b=1)])
+
+
+def test_a_tool_cannot_rewrite_its_recorded_call(monkeypatch):
+    def total(numbers: list[int]) -> int:
+        return numbers.pop() + numbers.pop()
+
+    group, *_ = play(monkeypatch, [call("total", numbers=[2, 3]), "5"], tools=[total])
+    assert group.rollouts[0].messages[0]["tool_calls"][0]["function"]["arguments"] == {"numbers": [2, 3]}
+    assert results(group.rollouts[0]) == ["5"]

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from groupwise import GroupwiseError, GroupwiseWarning, Objective, TrainConfig, Trainer
+from groupwise import GroupwiseError, GroupwiseWarning, Objective, Source, TrainConfig, Trainer
 from tests.chats import chat
 from tests.objective.steps import ALL_PRESETS
 from tests.tiny import BOS, EOS, Echo, alone, tiny_model, tiny_tokenizer, tiny_trainer, vowels, weights
@@ -211,3 +211,40 @@ def test_what_cannot_be_learnt_from_is_refused(rows, options, message):
 def test_a_score_under_another_name_is_not_passed_over_in_silence():
     with pytest.warns(GroupwiseWarning, match="has 'score', which is not read"):
         stored([{"messages": HISTORY, "score": 0}])
+
+
+def rivals(name, good, bad):
+    return [{"prompt": "a", "completion": "b", name: good}, {"prompt": "a", "completion": "c", name: bad}]
+
+
+@pytest.mark.parametrize(
+    ("name", "good", "bad"),
+    [
+        *(("label", True, False), ("label", 1, 0), ("Label", "good", "bad"), ("verified", "TRUE", "false")),
+        *(("score", 0.9, 0.1), ("overallRating", "4,5", "1"), ("judge_scores", 5, 2)),
+        ("meta", {"is_correct": 1}, {"is_correct": 0}),
+    ],
+)
+def test_rival_completions_with_a_label_are_not_learnt_alike(name, good, bad):
+    with pytest.raises(GroupwiseError, match=f"differ in '{name}.* name it 'reward'"):
+        stored(rivals(name, good, bad))
+
+
+def test_a_label_that_is_renamed_is_the_reward():
+    labelled, scored = (
+        stored(Source(rivals("label", "True", "False"), rename={"label": "reward"})),
+        stored(rivals("reward", 1, 0)),
+    )
+    labelled.train(), scored.train()
+    assert torch.equal(weights(labelled.model), weights(scored.model))
+
+
+def test_episodes_that_part_early_are_rivals_too():
+    with pytest.raises(GroupwiseError, match="differ in 'success'"):
+        stored([{"messages": chat("q", said, "r", "s"), "success": said == "a"} for said in "ab"])
+
+
+@pytest.mark.parametrize("name", ["id", "sample_index", "length", "num_tokens", "label_id", "scored_at", "temperature"])
+def test_ids_and_lengths_are_no_labels(name, recwarn):
+    assert stored(rivals(name, 0, 1)).train()[0]["nll"] > 0
+    assert not [each for each in recwarn if "is not read" in str(each.message)]

@@ -8,6 +8,9 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
+from groupwise.training.checkpoint import Checkpoint
+from groupwise.training.ranks import Ranks
+from groupwise.training.resume_checks import optimizer_differences
 from tests.runs import ADAPTIVE, logged, untimed
 from tests.tiny import rows, tiny_trainer
 
@@ -34,3 +37,11 @@ def test_format_1(tmp_path):
         load_file(each / "adapter_model.safetensors") for each in (tmp_path / "adapter", STORED / "1/after")
     )
     torch.testing.assert_close(got, expected, rtol=1e-3, atol=1e-6)
+
+
+def test_a_checkpoint_without_checksums_still_tells_its_optimizer_and_trained_weights(tmp_path):
+    folder = shutil.copytree(STORED / "1/run", tmp_path / "run")
+    checkpoint, trainer = Checkpoint(folder / "checkpoints/step-1", Ranks()), format_1_trainer(folder)
+    other = format_1_trainer(tmp_path / "other", adam_epsilon=0.2)._loop.learner.optimizer
+    assert list(optimizer_differences(checkpoint, checkpoint.read("run"), other)) == ["eps"]
+    assert trainer._loop.snapshots.has_weights_of(checkpoint)

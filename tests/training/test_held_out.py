@@ -1,5 +1,6 @@
 """Held-out figures and their intervals, against scipy and against counting."""
 
+from functools import partial
 from itertools import combinations
 from statistics import fmean
 
@@ -7,16 +8,20 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from groupwise import GroupwiseError
-from groupwise.training.held_out import HeldOut, default_vote, majority, pass_at
+from groupwise import GroupwiseError, GroupwiseWarning
+from groupwise.rewards import exact_match, length_penalty, regex
+from groupwise.training.held_out import HeldOut, default_vote, majority, pass_at, with_failures_scored
 from groupwise.training.intervals import chance_of, mean_interval, share_interval
-from tests.tiny import rows, tiny_trainer
+from groupwise.training.shelf import best_step
+from groupwise.types import Scores
+from tests.chats import chat_trainer, follow_scripts
+from tests.tiny import Echo, rows, tiny_trainer
 
 
 def held_out(succeeded, sources=None):
     succeeded = np.array(succeeded, bool)
     sources = sources or [str(number) for number in range(len(succeeded))]
-    return HeldOut.of(sources, succeeded.astype(float), succeeded, succeeded.tolist())
+    return HeldOut.of(sources, succeeded.astype(float), {"": succeeded}, succeeded.tolist())
 
 
 def test_pass_at_k_is_the_share_of_subsets_with_a_success():
@@ -82,3 +87,71 @@ def test_pairing_finds_a_gain_that_separate_intervals_hide():
 
 def test_only_the_prompts_that_both_models_answered_are_paired():
     assert held_out([[1], [0], [1]], list("abc")).minus(held_out([[0], [0]], list("bc")))["pass@1"].mean == 0.5
+
+
+def says(**by_name):
+    """Rewards with those names that give those scores."""
+    return [
+        type(name, (), {"__call__": lambda self, completion, score=score: score})() for name, score in by_name.items()
+    ]
+
+
+def test_success_is_judged_by_the_one_built_in_correctness_reward(monkeypatch):
+    data = [{"prompt": f"Is it {number}?", "answer": "7"} for number in range(3)]
+    for said, others, expected in [("8", regex(r"\d"), 0), ("7", length_penalty(2, 2), 1)]:
+        follow_scripts(monkeypatch, [said])
+        figures = chat_trainer(data, [others, partial(exact_match)]).evaluate(data)
+        assert (figures["pass@1"], figures["reward"]) == (expected, 1 - expected)
+
+
+def test_several_rewards_each_get_their_own_figures_unless_the_user_says_what_success_is():
+    trainer = tiny_trainer(rewards=says(tidy=1.0, right=0.0))
+    figures = trainer.evaluate(rows(3), samples=2)
+    assert [figures[f"rewards/{name}/pass@2"] for name in ("tidy", "right")] == [1, 0]
+    assert not [name for name in figures if name.startswith(("pass@", "maj@"))]
+    assert trainer.evaluate(rows(3), threshold=1)["pass@1"] == 1
+    assert trainer.evaluate(rows(3), success_reward="right")["pass@1"] == 0
+
+
+class Fragile(Echo):
+    def reset(self, number):
+        self.number = number
+
+    def step(self, action):
+        return None, 1 / (self.number == 0), True
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_prompt_length": 12, "rewards": says(right=1.0)},
+        {"on_reward_error": "unscored", "rewards": lambda completion, number: 1 / (number == 0)},
+        {"on_reward_error": "unscored", "rewards": (), "environment": Fragile},
+    ],
+    ids=["too long", "a reward raises", "an episode fails"],
+)
+def test_what_fails_counts_as_a_failure(options):
+    data = [{"prompt": "a" + "c" * 20 * number, "number": number} for number in range(10)]
+    with pytest.warns(GroupwiseWarning):
+        figures = tiny_trainer(data=data[:1], **options).evaluate(data, samples=2)
+    assert [figures[name] for name in ("reward", "pass@1", "pass@2", "failed")] == pytest.approx([0.1, 0.1, 0.1, 0.9])
+    assert figures["prompts"] == 10
+
+
+def test_a_failure_is_never_better_than_an_answer():
+    scores = Scores({"gain": [-3.0, None, 2.0], "cost": [1.0, None, None]})
+    filled, failed = with_failures_scored(scores, 1, [1, -1])
+    assert (filled.rows(), failed) == ([(-3, 1), (-3, 1), (2, None), (-3, 1)], [False, True, False, True])
+    history = [{"step": 1, "eval/reward": -0.5, "eval/failed": 0}, {"step": 2, "eval/reward": -0.1, "eval/failed": 0.9}]
+    assert best_step(history, [1, 2], "eval/reward", True) == 1
+    history.append({"step": 3, "eval/reward": 0.7, "eval/failed": 0.2})
+    assert best_step(history, [1, 2, 3], "eval/reward", True) == 3
+
+
+def test_copies_of_a_row_are_one_prompt():
+    trainer = tiny_trainer(rewards=lambda completion, number: number % 2)
+    copies = [row | {"id": copy} for copy in range(25) for row in rows(4)]
+    once, repeated = trainer.evaluate(rows(4)), trainer.evaluate(copies)
+    names = ["prompts", "reward", "reward/low", "pass@1", "pass@1/low", "pass@1/high"]
+    assert [repeated[name] for name in names] == [once[name] for name in names] and repeated["rows"] == 100
+    assert tiny_trainer(environment=Echo).evaluate([{}] * 3)["prompts"] == 3  # each has a seed of its own

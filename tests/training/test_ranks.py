@@ -1,5 +1,6 @@
 """Real gloo processes against one process. Each number of ranks starts once, and plays every scenario."""
 
+import ctypes
 import os
 import shutil
 import signal
@@ -10,11 +11,12 @@ from time import sleep
 import pytest
 import torch
 from peft import PeftModel
+from torch.distributed.checkpoint import HuggingFaceStorageWriter
 from transformers import AutoModelForCausalLM
 
 from groupwise import GroupwiseError, Objective
 from groupwise.policy.sharding import gathered
-from groupwise.training import heartbeat
+from groupwise.training import checkpoint, heartbeat, player
 from groupwise.training.ranks import Ranks
 from tests.processes import exit_codes, on_ranks, started_ranks, wait_until
 from tests.runs import ADAPTIVE, kept_steps, logged, read_lines, stopped, untimed
@@ -248,19 +250,66 @@ def stuck_in_a_reward(folder, silent_seconds):
         (folder / os.environ["RANK"]).touch()
         sleep(500)
 
-    heartbeat._SILENT_SECONDS, heartbeat._GRACE_SECONDS = silent_seconds, 1
+    heartbeat._SILENT_SECONDS, heartbeat._ANSWER_SECONDS, heartbeat._GRACE_SECONDS = silent_seconds, 1, 1
     tiny_trainer(rewards=slow, check_rewards=False, prompts_per_batch=3).train()
 
 
 @pytest.mark.parametrize(("how", "silent_seconds"), [(signal.SIGKILL, 500), (signal.SIGSTOP, 2)])
 def test_when_a_rank_dies_or_goes_silent_the_others_exit(tmp_path, how, silent_seconds):
-    assert heartbeat._SILENT_SECONDS + heartbeat._GRACE_SECONDS < 55
+    assert heartbeat._SILENT_SECONDS + heartbeat._ANSWER_SECONDS + heartbeat._GRACE_SECONDS < 55
     *others, victim = started_ranks(3, stuck_in_a_reward, tmp_path, silent_seconds)
     wait_until(lambda: len(list(tmp_path.iterdir())) == 3)
     os.kill(victim.pid, how)
     codes = exit_codes(others, 60)
     victim.kill()
     assert codes == [1, 1]
+
+
+def holding_the_gil(rank, seconds, reward_timeout):
+    """Each of that rank's four calls takes `seconds`, in C, and no signal ends it."""
+
+    def busy(completion):
+        if os.environ["RANK"] == str(rank):
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGVTALRM])
+            ctypes.PyDLL(None).usleep(int(seconds * 1e6))
+        return len(completion)
+
+    heartbeat._SILENT_SECONDS = heartbeat._GRACE_SECONDS = heartbeat._SECONDS_BETWEEN_LOOKS = 1
+    heartbeat._ANSWER_SECONDS, player._SPARE_SECONDS = 2, 1
+    return len(tiny_trainer(rewards=busy, check_rewards=False, reward_timeout=reward_timeout, steps=1).train())
+
+
+def test_a_rank_that_holds_the_gil_is_neither_dead_nor_stuck_while_its_calls_return():
+    assert on_ranks(2, holding_the_gil, 0, 2.5, 5) == [1, 1]
+
+
+def test_a_rank_that_is_stuck_does_not_hold_the_others():
+    waiting, stuck = started_ranks(2, holding_the_gil, 1, 500, 1)
+    assert exit_codes([waiting], 60) == [1]
+    assert stuck.is_alive()
+    stuck.kill()
+
+
+def on_disks_of_their_own(folder):
+    checkpoint._SECONDS_TO_SHOW = 0
+    (own := folder / os.environ["RANK"]).mkdir()
+    os.chdir(own)
+    with pytest.raises(GroupwiseError, match="do not see each other's files"):
+        tiny_trainer(output_dir="run", fsdp=True).train()
+
+    def fails(*_, **__):
+        raise OSError("no room")
+
+    trainer = tiny_trainer(output_dir=folder / "shared", fsdp=True)
+    if os.environ["RANK"] == "1":
+        HuggingFaceStorageWriter.write_data = fails
+    with pytest.raises(GroupwiseError, match="no room"):
+        trainer.train()
+
+
+def test_no_checkpoint_is_named_without_every_ranks_part(tmp_path):
+    on_ranks(2, on_disks_of_their_own, tmp_path)
+    assert not list(tmp_path.rglob("step-*"))
 
 
 def test_groups_go_to_the_rank_with_the_fewest_tokens():

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from groupwise import GroupwiseWarning, Objective, Source
+from groupwise import Objective, Source
 from groupwise.sampling.sampler import Sampler
 from groupwise.training.optimizer import Optimizer
 from groupwise.training.passes import Passes
@@ -182,9 +182,3 @@ def test_a_halved_budget_is_kept_and_another_is_pointed_out(tmp_path, capsys):
     assert "only to rounding" not in capsys.readouterr().err
     tiny_trainer(output_dir=tmp_path, token_budget=70, progress=True)
     assert "only to rounding, since these changed: token_budget" in capsys.readouterr().err
-
-
-def test_a_stream_that_does_not_repeat_goes_on_with_a_warning(tmp_path):
-    stopped(tiny_trainer, 1, data=iter(rows()), output_dir=tmp_path)
-    with pytest.warns(GroupwiseWarning, match="stream's first 2 prompts are not those"):
-        assert len(tiny_trainer(data=iter(rows()[::-1]), output_dir=tmp_path).train()) == 2

@@ -147,3 +147,9 @@ def test_refusals(server):
     server.settings["model_config"]["logprobs_mode"] = "raw_logprobs"
     with pytest.raises(GroupwiseError, match="Start it with --logprobs-mode processed_logprobs"):
         served_trainer(f"{server.url}/v1/")
+
+
+def test_lora_is_not_merged_into_a_servers_half_precision_weights(server):
+    server.settings["model_config"]["dtype"], server.settings["lora_config"] = "torch.bfloat16", None
+    with pytest.raises(GroupwiseError, match="rounded away. Start vLLM with --enable-lora"):
+        served_trainer(server.url, peft_config=LORA)

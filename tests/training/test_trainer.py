@@ -2,12 +2,11 @@
 
 import json
 import math
+import sqlite3
 from statistics import fmean
 
 import pytest
 import torch
-from peft import LoraConfig, inject_adapter_in_model
-from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
@@ -193,7 +192,7 @@ def test_evaluate():
     assert [scores[name] for name in ("reward", "pass@1", "pass@4", "prompts")] == pytest.approx(
         [11 / 12, 1 / 4, 2 / 3, 3]
     )
-    assert trainer.evaluate(rows(3), samples=4)["pass@1"] == pytest.approx(2 / 3)
+    assert trainer.evaluate(rows(3), samples=4, threshold=1)["pass@1"] == pytest.approx(2 / 3)
     assert trainer.evaluate(iter(rows(3)), samples=4, threshold=2)["pass@1"] == pytest.approx(1 / 4)
     assert trainer.evaluate(rows(3), temperature=0, max_new_tokens=2)["completions/max_length"] <= 2
 
@@ -229,13 +228,13 @@ def test_the_fallback_is_announced_with_its_reason(capsys):
     )
 
 
-def test_saving_injected_adapters_says_how_to_open_them(tmp_path):
-    def adapted():
-        return inject_adapter_in_model(LoraConfig(target_modules=["q_proj"]), tiny_model())
+def test_each_reward_gets_its_own_copy_of_a_row():
+    def one(completion, tests, connection):
+        return tests.pop()["points"] + connection.execute("select 0").fetchone()[0]
 
-    trainer, reopened = tiny_trainer(adapted(), device=torch.device("cpu")), adapted()
-    trainer.train()
-    with pytest.warns(GroupwiseWarning, match="load_state_dict"):
-        trainer.save(tmp_path)
-    reopened.load_state_dict(load_file(tmp_path / "model.safetensors"))
-    assert torch.equal(weights(reopened), weights(trainer.model))
+    def all_of_them(tests, **_):
+        return [each[-1].pop("points") for each in tests]
+
+    row = {"prompt": "a", "tests": [{"points": 1}, {"points": 2}], "connection": sqlite3.connect(":memory:")}
+    assert [step["reward"] for step in tiny_trainer(data=[row], rewards=[one, all_of_them]).train()] == [4, 4]
+    assert row["tests"] == [{"points": 1}, {"points": 2}]

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from groupwise.reporting.progress import printable
+from groupwise.redaction import printable
 from groupwise.training.evaluation import Evaluation
 from groupwise.training.rehearsal import Rehearsal, rehearse
 from groupwise.training.trainer import Trainer

@@ -4,9 +4,10 @@ from pathlib import Path
 from statistics import fmean
 
 from groupwise.cli import demo_task
-from groupwise.cli.runs import run_folder, train_and_save
+from groupwise.cli.runs import run_folder, started
+from groupwise.cli.train import train_and_save
 from groupwise.objective.objective import Objective
-from groupwise.reporting.progress import printable
+from groupwise.redaction import printable
 from groupwise.training.config import TrainConfig
 from groupwise.training.trainer import Trainer
 
@@ -31,10 +32,12 @@ def run_demo(steps: int | None, seed: int, output_dir: Path | None) -> None:
     training, held_out = demo_task.make_rows(1000, HELD_OUT, seed)
     # At first nearly every completion runs into the limit, so masking those would leave nothing to learn from.
     objective = Objective.preset("dapo", mask_truncated_completions=False)
-    trainer = Trainer(MODEL, training, [demo_task.exact, demo_task.brevity], objective=objective, config=config)
+    rewards = [demo_task.exact, demo_task.brevity]
+    arguments = {"model": MODEL, "data": training, "rewards": rewards, "objective": objective, "config": config}
 
-    before = _show_answers(trainer, held_out, "before")
-    train_and_save(trainer)
+    with started(arguments, "demo" if output_dir is None else None) as trainer:
+        before = _show_answers(trainer, held_out, "before")
+        train_and_save(trainer)
     after = _show_answers(trainer, held_out, "after")
     print(f"Exact answers to {len(held_out)} prompts that were never trained on: {before:.0%} -> {after:.0%}.")
     print("Much of what this task teaches is to answer with one word and stop.")

@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.table import Table
 
 from groupwise.policy.loading import ModelSource
-from groupwise.reporting.progress import printable
+from groupwise.redaction import printable
 from groupwise.reporting.records import plain
 from groupwise.training.held_out import Difference, HeldOut
 from groupwise.training.trainer import Trainer
@@ -49,7 +49,9 @@ def _show(results: list[dict[str, Any]], held_out: HeldOut, differences: dict[st
         console.print(
             f"{label}: {printable(result['model'])} ({metrics['prompts']:,} prompts x {held_out.samples}, "
             f"{metrics['completions/mean_length']:.1f} tokens on average, "
-            f"{metrics['completions/clipped_ratio']:.0%} cut off)"
+            f"{metrics['completions/clipped_ratio']:.0%} cut off"
+            + f", {metrics['failed']:.0%} failed" * bool(metrics["failed"])
+            + ")"
         )
     table = Table("", *labels, *(("A - B", "p") if differences else ()), box=None, pad_edge=False, padding=(0, 2))
     for name in held_out.by_prompt:
@@ -57,14 +59,14 @@ def _show(results: list[dict[str, Any]], held_out: HeldOut, differences: dict[st
         cells = [_ranged(form, *(each["metrics"][name + end] for end in ("", "/low", "/high"))) for each in results]
         if change := differences.get(name):
             cells += [_ranged("+" + form, change.mean, change.low, change.high), f"{max(change.p, 0.0001):.4f}"]
-        table.add_row(name, *cells)
+        table.add_row(printable(name), *cells)
     console.print(table, "In brackets: 95% intervals over prompts.")
-    for name in ("reward", "pass@1"):
-        if change := differences.get(name):
+    for name, change in differences.items():
+        if name == "reward" or name.endswith("pass@1"):
             better = f"{'A' if change.mean > 0 else 'B'} is better"
-            console.print(f"On {name}, {better if change.p < 0.05 else 'the difference may be chance'}.")
+            console.print(f"On {printable(name)}, {better if change.p < 0.05 else 'the difference may be chance'}.")
 
 
 def _ranged(form: str, value: float, low: float, high: float) -> str:
     """Values that are all alike give an interval of no width, which would claim certainty."""
-    return f"{value:{form}}" + f" ({low:{form}} to {high:{form}})" * (low != high)
+    return f"{value:{form}}" + f" ({low:{form}} to {high:{form}})" * (low < high)

@@ -1,9 +1,12 @@
-"""`--processes N`: the same command under torchrun, on this machine."""
+"""`--processes N`: the same command under torchrun, on this machine and listening on loopback only."""
 
 import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
+from urllib.parse import urlsplit
+
+_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
@@ -13,10 +16,14 @@ def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+    from groupwise.training.heartbeat import listening_store
+
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // processes, 1)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # its 30 seconds are too few to end a step and save
     logging.disable()  # the ranks say what went wrong
-    flags = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={processes}"]
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
+    store = listening_store("127.0.0.1")  # torchrun shares a store that is already at its port
+    flags = ["--master-addr=127.0.0.1", f"--master-port={store.port}", f"--nproc-per-node={processes}"]
     try:
         run.main([*flags, "--module", "--", "groupwise", *arguments])
     except SignalException as stopped:
@@ -29,3 +36,10 @@ def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
             )
         sys.exit(abs(failure.exitcode))
     sys.exit(0)
+
+
+def keep_nccl_on_loopback(server_url: str | None) -> None:
+    """In a rank that `launch` started, unless weights may go by NCCL to a server on another machine."""
+    is_local = server_url is None or urlsplit(server_url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
+    if is_local and os.environ.get("GLOO_SOCKET_IFNAME") == _LOOPBACK:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK)

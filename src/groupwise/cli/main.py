@@ -12,7 +12,7 @@ import typer
 from groupwise.cli.audit import audit
 from groupwise.cli.report import report
 from groupwise.errors import GroupwiseError, GroupwiseWarning, is_first_rank
-from groupwise.reporting.progress import printable
+from groupwise.redaction import printable, redacted
 from groupwise.version import __version__
 
 # Most errors are the same on every rank. When the first has said so and left, the launcher ends the others.
@@ -48,22 +48,25 @@ def train(
 
         launch(processes, ["train", str(recipe), *context.args, *["--check"] * check])
 
-    from groupwise.cli.recipe import read_recipe
-    from groupwise.cli.runs import continued_or_new, train_and_save, train_between_evaluations
+    from groupwise.cli.launch import keep_nccl_on_loopback
+    from groupwise.cli.recipe import chosen_folder, read_recipe
+    from groupwise.cli.runs import started
+    from groupwise.cli.train import train_and_save, train_between_evaluations
 
     arguments = read_recipe(recipe, context.args)
     config = arguments["config"]
+    keep_nccl_on_loopback(config.vllm_server_base_url)
     scheduled = config.eval_steps or (config.metric_for_best_model or "").startswith("eval/")
     evaluation = arguments.get("evaluate") if scheduled else arguments.pop("evaluate", None)
-    trainer = continued_or_new(arguments, recipe.stem)
-    if check:
-        from groupwise.cli.check import show_check
+    with started(arguments, recipe.stem if chosen_folder(recipe, context.args) is None else None) as trainer:
+        if check:
+            from groupwise.cli.check import show_check
 
-        show_check(trainer, evaluation)
-    elif evaluation is None:
-        train_and_save(trainer)
-    else:
-        train_between_evaluations(trainer, evaluation)
+            show_check(trainer, evaluation)
+        elif evaluation is None:
+            train_and_save(trainer)
+        else:
+            train_between_evaluations(trainer, evaluation)
 
 
 @app.command("eval", context_settings=_WITH_KEYS_AS_FLAGS)
@@ -104,7 +107,7 @@ def main() -> None:
 
     def show_ours_plainly(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
         if issubclass(category, GroupwiseWarning):
-            print(f"Warning: {printable(str(message))}", file=sys.stderr)
+            print(f"Warning: {message}", file=sys.stderr)
         else:
             show_warning(message, category, *where, **more)
 
@@ -117,5 +120,5 @@ def main() -> None:
     except (GroupwiseError, OSError) as error:
         if not is_first_rank():
             time.sleep(_SECONDS_FOR_THE_FIRST_RANK)
-        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        print(f"Error: {printable(redacted(str(error)))}", file=sys.stderr)
         sys.exit(2)

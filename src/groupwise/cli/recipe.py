@@ -108,6 +108,11 @@ def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
     return arguments | {"objective": Objective.preset(preset, **objective), "config": TrainConfig(**config)}
 
 
+def chosen_folder(path: Path, flags: Sequence[str]) -> Any:
+    """The `output_dir` that the recipe or a flag gives, if either does."""
+    return (recipe_sections(path)[2] | dict(flag_values(flags))).get("output_dir")
+
+
 def _section_of(key: str) -> str | None:
     return "config" if key in TrainConfig.names() else "objective" if key in ("preset", *option_names()) else None
 

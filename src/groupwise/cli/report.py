@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from groupwise.reporting.progress import printable
+from groupwise.redaction import printable
 
 
 def report(

@@ -1,85 +1,76 @@
-"""What the commands add around a `Trainer`: a folder for the run, held-out figures and a saved model."""
+"""The folder of a command's run: the user's own, that of an unfinished run, or a new one in runs/."""
 
+import re
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import count, takewhile
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from groupwise.errors import FolderTaken, GroupwiseError
-from groupwise.reporting.files import replacing_folder
+from groupwise.policy.device import pick_device
+from groupwise.policy.model_folder import holds_a_model
+from groupwise.reporting.run_folder import FINISHED, SAVED_MODELS
+from groupwise.training.ranks import Ranks
 from groupwise.training.trainer import Trainer
 
-_FINISHED = ".finished"
+_RUNS = Path("runs")
 
 
 def run_folder(chosen: object, name: str) -> str:
-    """The user's choice, or else the first that is free of runs/NAME, runs/NAME-2 and so on."""
+    """The user's choice, or else the first that is free of runs/NAME, runs/NAME-2 and so on. Nothing is made."""
     if chosen is None:
         return str(next(folder for folder in _numbered(name) if not folder.exists()))
     folder = Path(str(chosen)).expanduser()
-    for model in (folder / "model", folder / "best"):
-        if model.exists() and not (folder / "run.json").exists():
+    for model in (folder / each for each in SAVED_MODELS):
+        is_taken = holds_a_model(model) if model.is_symlink() else model.exists()  # a link may only say where it goes
+        if is_taken and not (folder / "run.json").exists():
             raise GroupwiseError(f"This run would overwrite {model}. Set another output_dir, or move that folder away.")
     return str(chosen)
 
 
-def continued_or_new(arguments: dict[str, Any], name: str) -> Trainer:
-    """If the folder is one that `run_folder` picked, an unfinished run of the same recipe beside it comes first."""
+@contextmanager
+def started(arguments: dict[str, Any], name: str | None) -> Iterator[Trainer]:
+    """The trainer of these arguments. With a `name`, it continues an unfinished run in runs/, or gets a new folder."""
+    if name is None:
+        yield Trainer(**arguments)
+        return
     config = arguments["config"]
-    if config.output_dir == run_folder(None, name):
-        for folder in reversed(list(takewhile(Path.exists, _numbered(name)))):
-            if (folder / "run.json").exists() and not (folder / _FINISHED).exists():
-                with suppress(FolderTaken):
-                    return Trainer(**arguments | {"config": replace(config, output_dir=folder)})
-    return Trainer(**arguments)
-
-
-def train_and_save(trainer: Trainer) -> None:
-    """The model is saved even if an error or a signal ends the run early."""
-    folder, steps_before = Path(trainer.config.output_dir or "").expanduser(), len(trainer.history)
+    ranks = Ranks.joined(pick_device(config.device))
+    for unfinished in ranks.lead(lambda: _unfinished(name)):
+        try:
+            trainer = Trainer(**arguments | {"config": replace(config, output_dir=unfinished)})
+        except FolderTaken:
+            continue
+        yield trainer
+        return
+    folder = ranks.lead(lambda: _made(name))
     try:
-        trainer.train()
-    except BaseException as error:
-        if len(trainer.history) > steps_before and trainer._loop.can_save_after(error):
-            _save(trainer, folder / "model", trainer._loop.position.step)
-        raise
-    if trainer.history:
-        _save(trainer, folder / "model", trainer._loop.position.step)
-        keeper = trainer._loop.keeper
-        if keeper and keeper.ranks_by_choice and (best := keeper.best(trainer.history)):
-            _save(trainer, folder / "best", best, step=best)
-        trainer._ranks.lead((folder / _FINISHED).touch)
+        yield Trainer(**arguments | {"config": replace(config, output_dir=folder)})
+    finally:
+        if ranks.leads:
+            with suppress(OSError):  # only if they are empty
+                folder.rmdir()
+                _RUNS.rmdir()
 
 
-def train_between_evaluations(trainer: Trainer, arguments: dict[str, Any]) -> None:
-    def evaluate(when: str) -> None:
-        result = trainer.evaluate(**arguments)
-        shares = dict.fromkeys(("pass@1", f"pass@{arguments.get('samples', 1)}"))
-        figures = [f"{name} {result[name]:.1%}" for name in shares]
-        figures.append(f"reward {result['reward']:.3f}")
-        _say(trainer, f"Held out, {when} training: {', '.join(figures)} ({result['prompts']} prompts)")
-
-    if not trainer.history:
-        evaluate("before")
-    train_and_save(trainer)
-    evaluate("after")
+def _unfinished(name: str) -> list[Path]:
+    """The latest first."""
+    matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", file.parent.name) for file in _RUNS.glob("*/run.json"))
+    folders = sorted((int(match[1] or 1), _RUNS / match[0]) for match in matches if match)
+    return [folder for _, folder in reversed(folders) if not (folder / FINISHED).exists()]
 
 
-def _save(trainer: Trainer, folder: Path, of_step: int, **which: Any) -> None:
-    def work() -> None:
-        with replacing_folder(folder) if trainer._ranks.leads else nullcontext(folder) as unfinished:
-            trainer.save(unfinished, **which)
-
-    trainer._ranks.each(work)
-    _say(trainer, f"Saved the model of step {of_step} to {folder}")
-
-
-def _say(trainer: Trainer, line: str) -> None:
-    if trainer._ranks.leads:
-        print(line, flush=True)
+def _made(name: str) -> Path:
+    """Making the folder is what claims it, so commands that start together get different ones."""
+    for folder in _numbered(name):
+        _RUNS.mkdir(exist_ok=True)
+        with suppress(FileExistsError):
+            folder.mkdir(parents=True)
+            break
+    return folder
 
 
 def _numbered(name: str) -> Iterator[Path]:
-    return (Path("runs", name if number == 1 else f"{name}-{number}") for number in count(1))
+    return (_RUNS / (name if number == 1 else f"{name}-{number}") for number in count(1))

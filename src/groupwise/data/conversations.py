@@ -4,10 +4,11 @@ import json
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from groupwise.data.chat import Chat
+from groupwise.data.labels import TRUTH_WORDS, Labels, labels_in
 from groupwise.data.masking import Marked, marked_history, marked_tokens, rollout_example, spans_in_prompt
 from groupwise.data.messages import is_chat, tidied
 from groupwise.data.prompts import PromptEncoder
@@ -24,6 +25,7 @@ class Conversation:
     example: Example
     group: Hashable
     rewards: Mapping[str, float | None]  # empty if its row has no such column
+    labels: Labels = field(default_factory=dict)  # other columns that may say how good it is
 
 
 def conversations_in(
@@ -45,7 +47,7 @@ def conversations_in(
     example = Example(tuple(marked.token_ids), start, tuple(places), (math.nan,) * len(places), (0,) * len(places))
     group = example.token_ids[:start] if (label := _cell(row, "group")) is None else str(label).strip()
     rewards = {"reward": _reward(source, _cell(row, "reward"))} if find_column(row, "reward") else {}
-    return [Conversation(source, example, group, rewards)]
+    return [Conversation(source, example, group, rewards, {} if rewards else labels_in(row))]
 
 
 def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple[Marked, str]:
@@ -134,6 +136,7 @@ def _chat(source: str, row: Mapping[str, Any], chat: Chat) -> Chat:
 def _reward(source: str, value: Any) -> float | None:
     if value is None or (isinstance(value, str) and not value.strip()):
         return None
+    value = TRUTH_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
     try:
         # As spreadsheets write it. A comma before three digits may set off thousands, so it is refused.
         reward = float(_DECIMAL_COMMA.sub(".", value.replace("\u2212", "-")) if isinstance(value, str) else value)

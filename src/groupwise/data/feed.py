@@ -1,6 +1,8 @@
 """The order in which prompts reach the loop."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice
 from os import PathLike
 from pathlib import Path
@@ -8,6 +10,7 @@ from random import Random
 from typing import Any, TypeVar
 from zlib import crc32
 
+from groupwise.data.checksums import contents_of, extended
 from groupwise.data.prompts import PromptEncoder
 from groupwise.data.rows import is_stream, source_rows
 from groupwise.data.source import Source, sources_of
@@ -29,9 +32,12 @@ class Feed:
         max_prompt_length: int | None,
         shuffle: bool | None = False,
         seed: int = 0,
+        is_read: Callable[[str], bool] = lambda _: True,
+        too_long: list[Prompt] | None = None,
     ) -> None:
+        """`is_read` tells which columns matter to the run. `too_long` collects such prompts, in place of a warning."""
         self.encode, sources = encode, sources_of(data)
-        self._readers = [_Reader(source, encode, check, max_prompt_length, shuffle) for source in sources]
+        self._readers = [_Reader(source, encode, check, max_prompt_length, shuffle, too_long) for source in sources]
         self.first = self._readers[0].first
         # Of a stream, only the first row is known.
         self.shows_pictures = any(p.pictures for reader in self._readers for p in reader.prompts or [reader.first])
@@ -42,6 +48,8 @@ class Feed:
         self._endless = _mixed(sources, [each.endless(own) for each, own in zip(self._readers, seeds, strict=True)])
         self.taken, self._checksum = 0, 0
         self._waiting: list[Prompt] = []
+        self._contents = partial(contents_of, is_read=is_read)
+        self._checksums: dict[str, str] | None = None
 
     def next_batch(self, size: int, after: int = 0) -> list[Prompt]:
         """The same prompts until `consume`, so that an interruption loses none. Fewer only if a stream ran out."""
@@ -51,7 +59,16 @@ class Feed:
     def consume(self, prompts: int) -> None:
         self.taken += prompts
         self._checksum = checksum((prompt.token_ids for prompt in self._waiting[:prompts]), self._checksum)
+        if self.size is None:
+            self._checksums = extended(self.checksums, map(self._contents, self._waiting[:prompts]))
         del self._waiting[:prompts]
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """Of the prompts, pictures and columns that the run reads: all of them, or of a stream those taken so far."""
+        if self._checksums is None:
+            self._checksums = extended({}, (self._contents(p) for each in self._readers for p in each.prompts or ()))
+        return self._checksums
 
     @property
     def position(self) -> dict[str, int | None]:
@@ -78,8 +95,9 @@ class _Reader:
         check: Callable[[Prompt], None],
         limit: int | None,
         shuffle: bool | None,
+        skipped: list[Prompt] | None,
     ) -> None:
-        self._source, self._data = source, source.opened()
+        self._source, self._data, self._skipped = source, source.opened(), skipped
         if shuffle and is_stream(self._data):
             raise GroupwiseError("shuffle_dataset needs data with a length. Shuffle the stream itself, or pass a list.")
         self._encode, self._check, self._limit, self._shuffle = encode, check, limit, shuffle is not False
@@ -97,7 +115,7 @@ class _Reader:
             )
         self.first = first
         self.one_pass = chain([first], fitting)
-        if self.prompts and self.too_long > len(self._too_long_when_seen):
+        if skipped is None and self.prompts and self.too_long > len(self._too_long_when_seen):
             warn(f"Skipped {self.too_long} prompts as too long, and kept {len(self.prompts)}. {self._advice}")
 
     def endless(self, seed: str) -> Iterator[Prompt]:
@@ -120,7 +138,9 @@ class _Reader:
                 yield prompt
                 continue
             self.too_long += 1
-            if self.too_long == 1 and is_stream(self._data):
+            if self._skipped is not None:
+                self._skipped.append(prompt)
+            elif self.too_long == 1 and is_stream(self._data):
                 warn(f"Skipping {label} as too long; prompts/too_long counts all such. {self._advice}")
 
     def _seen(self, prompts: Iterable[Prompt]) -> Iterator[Prompt]:
@@ -132,7 +152,9 @@ class _Reader:
             if self._limit is None or len(prompt.token_ids) <= self._limit:
                 yield prompt
                 continue
-            if not self._too_long_when_seen:
+            if self._skipped is not None:
+                self._skipped.append(replace(prompt, images=None))
+            elif not self._too_long_when_seen:
                 warn(
                     f"Skipping {prompt.source}, which has {len(prompt.token_ids)} tokens with its pictures; "
                     f"prompts/too_long counts all such. {self._advice}"

@@ -36,11 +36,21 @@ def looks_like_one(value: Any) -> bool:
     return hasattr(value, "getpixel") or isinstance(value, bytes) or (isinstance(value, Mapping) and "bytes" in value)
 
 
-def unread_column(row: Mapping[str, Any]) -> str | None:
-    """One that seems to hold a picture, in a row that has no column of the right name."""
-    if any(find_column(row, name) for name in _COLUMNS):
-        return None
-    return next((name for name, cell in row.items() if any(map(looks_like_one, _listed(cell)))), None)
+def unseen_columns(row: Mapping[str, Any], *, by_a_vision_model: bool) -> list[str]:
+    """Those that seem to hold a picture which the model is not shown."""
+    named = [column for name in _COLUMNS if (column := find_column(row, name)) is not None]
+    if by_a_vision_model and named:
+        return []
+
+    def holds_one(column: str, value: Any) -> bool:  # in a text task's other columns, a file's name is only text
+        return looks_like_one(value) if by_a_vision_model or column in named else hasattr(value, "getpixel")
+
+    cells = {
+        column: cell
+        for column, cell in row.items()
+        if by_a_vision_model or column in named or not isinstance(cell, str)
+    }
+    return [column for column, cell in cells.items() if any(holds_one(column, value) for value in _listed(cell))]
 
 
 def placed(source: str, messages: Sequence[Message], listed: Sequence[Any]) -> tuple[list[Message], list[Any]]:

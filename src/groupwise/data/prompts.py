@@ -1,6 +1,6 @@
 """A row becomes a prompt: its text or chat is rendered and tokenized once, for sampler and trainer alike."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from groupwise.data.chat import Chat
 from groupwise.data.messages import is_chat, tidied
 from groupwise.data.sight import Sight
 from groupwise.data.template import columns_in, filled
-from groupwise.errors import GroupwiseError, warn
+from groupwise.errors import GroupwiseError
 from groupwise.types import Message, Prompt, find_column
 
 _NEEDS_VISION = "Reading one takes a vision-language model, with its processor as the tokenizer."
@@ -30,6 +30,7 @@ class PromptEncoder:
     tools: Sequence[Mapping[str, Any]] = ()
     prompt_optional: bool = False  # an environment may give it
     sight: Sight | None = None  # for a vision-language model
+    is_read: Callable[[str], bool] = frozenset().__contains__  # whether a reward or environment names a column
 
     @cached_property
     def chat(self) -> Chat:
@@ -72,12 +73,18 @@ class PromptEncoder:
         return self.sight.seen(self.chat, prompt) if self.sight and prompt.pictures else prompt
 
     def _listed_pictures(self, source: str, row: Mapping[str, Any]) -> list[Any]:
-        listed = pictures.in_columns(source, row)
-        if self.sight is None and any(map(pictures.looks_like_one, listed)):
-            warn(f"The data's pictures reach the rewards, but not the model. {_NEEDS_VISION}")
-        if self.sight is not None and (column := pictures.unread_column(row)) not in (None, *self.columns):
-            warn(f"The column {column!r} seems to hold pictures, which the model is not shown. Name it 'image'.")
-        return listed if self.sight else []
+        self.refuse_unseen_pictures(source, row)
+        return pictures.in_columns(source, row) if self.sight else []
+
+    def refuse_unseen_pictures(self, source: str, row: Mapping[str, Any]) -> None:
+        """Refuses a picture that neither the model nor a reward would get."""
+        for column in pictures.unseen_columns(row, by_a_vision_model=self.sight is not None):
+            if column not in self.columns and not self.is_read(column):
+                fix = "Name the column 'image'." if self.sight else _NEEDS_VISION
+                raise GroupwiseError(
+                    f"{source} has a picture in {column!r}, which the model would not be shown. {fix} If only a reward "
+                    "needs it, name that column among the reward's parameters. Otherwise remove it."
+                )
 
     def content(self, source: str, row: Mapping[str, Any]) -> tuple[str | None, str | list[Message]]:
         """The prompt, and the column that it takes the place of."""

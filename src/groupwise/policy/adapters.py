@@ -14,6 +14,7 @@ from transformers.utils import find_adapter_config_file
 
 from groupwise.checks import number, whole
 from groupwise.errors import GroupwiseError, optional_package, unknown_name
+from groupwise.policy.stored_base import BASE_FOLDER
 
 
 def is_adapted(model: Any) -> bool:
@@ -25,11 +26,35 @@ def unwrapped(model: Any) -> Any:
     return model.get_base_model() if is_adapted(model) else model
 
 
+def has_adapter(model: Any) -> bool:
+    """Whether it has peft's layers, in the wrapper or injected without it."""
+    return bool(_adapter_layers(model))
+
+
+def active_adapter(model: Any) -> str:
+    """The name of the one adapter that is trained and saved."""
+    layers = _adapter_layers(model)
+    names = {name for layer in layers for name in layer.active_adapters}
+    if len(names) != 1:
+        raise GroupwiseError(f"The model has {len(names)} active adapters, and one is saved. Pick it with set_adapter.")
+    if any(layer.merged or layer.disable_adapters for layer in layers):
+        raise GroupwiseError("The model's adapter is merged or disabled, so it cannot learn. Unmerge or enable it.")
+    return names.pop()
+
+
+def changed_its_base(config: Any) -> bool:
+    """Whether an adapter's initialisation rewrites the base's weights."""
+    method = str(getattr(config, "init_lora_weights", "")).lower()
+    return method.startswith(("pissa", "olora", "corda", "astra", "lora_ga", "loftq"))
+
+
 def base_of(name: str) -> str | None:
     """The base model's name, if `name` is a saved adapter."""
     if (file := find_adapter_config_file(name)) is None:
         return None
     lora_config(_peft().PeftConfig.from_pretrained(name))
+    if Path(name, BASE_FOLDER, "config.json").exists():  # also if the folder has moved since it was saved
+        return str(Path(name, BASE_FOLDER))
     if not (base := json.loads(Path(file).read_text(encoding="utf-8")).get("base_model_name_or_path")):
         raise GroupwiseError(f"The adapter {name!r} names no base model. Load it with peft, and pass the result.")
     return base
@@ -72,18 +97,6 @@ def with_saved_adapter(model: PreTrainedModel, name: str) -> Any:
     return _peft().PeftModel.from_pretrained(model, name, is_trainable=True)
 
 
-def merged(model: Any) -> PreTrainedModel:
-    """A copy: adding an adapter to the base and taking it off again would not restore the base."""
-    if model.active_peft_config.layer_replication:
-        raise GroupwiseError("An adapter with layer_replication cannot be merged. Save it alone, without merge=True.")
-    try:
-        copy = deepcopy(model)
-        _untie_adapted_embeddings(copy.get_base_model())
-        return copy.merge_and_unload()
-    except RuntimeError as error:
-        raise GroupwiseError(f"This adapter cannot be merged. Save it alone, without merge=True. ({error})") from error
-
-
 def unsaved_parameters(model: Any) -> list[str]:
     """Those that are trained, and that saving the adapter alone would leave out."""
     if not is_adapted(model) and not getattr(model, "_hf_peft_config_loaded", False):
@@ -91,15 +104,6 @@ def unsaved_parameters(model: Any) -> list[str]:
     saved = ["lora_", "modules_to_save", "trainable_tokens"]
     saved += ["bias"] * any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values())
     return [name for name, p in model.named_parameters() if p.requires_grad and not any(s in name for s in saved)]
-
-
-def _untie_adapted_embeddings(model: PreTrainedModel) -> None:
-    """Merging into a weight that two layers share would change both."""
-    ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    if any(isinstance(layer, _peft().tuners.tuners_utils.BaseTunerLayer) for layer in ends):
-        head = getattr(ends[1], "base_layer", ends[1])
-        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
-        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
 
 
 def mergeable_layers(model: Any) -> list[Any]:
@@ -119,6 +123,12 @@ def merged_weight(layer: Any) -> torch.Tensor:
     """A new tensor, for one of `mergeable_layers`."""
     changes = (layer.get_delta_weight(name) for name in layer.active_adapters if name in layer.lora_A)
     return sum(changes, layer.base_layer.weight)
+
+
+def _adapter_layers(model: Any) -> list[Any]:
+    if "peft" not in sys.modules:
+        return []
+    return [layer for layer in model.modules() if isinstance(layer, _peft().tuners.tuners_utils.BaseTunerLayer)]
 
 
 def _peft() -> Any:

@@ -78,7 +78,9 @@ class Backbone:
         """Sets up the model for steps of few tokens, on a copy of its weights where that is faster."""
         copy = bfloat16_copy if self.bf16 else packed_copy if Speedup.ONEDNN in self.speedups else None
         with torch.no_grad():
-            linears = copied_linears(self.model, copy, join=Speedup.JOINED in self.speedups) if copy else {}
+            # Added to a weight in bfloat16, most of a young adapter would be rounded away.
+            join, merge = Speedup.JOINED in self.speedups, not self.bf16
+            linears = copied_linears(self.model, copy, join=join, merge=merge) if copy else {}
             layers = text_layers(self.model) if Speedup.COMPILE in self.speedups else []
             with autocast(self.model, self.bf16), rerouted(linears), compiled(layers, for_decoding):
                 yield

@@ -5,7 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from groupwise.policy.adapters import is_adapted, mergeable_layers, merged, merged_weight, unwrapped
+from groupwise.policy.adapter_parts import AdapterParts
+from groupwise.policy.adapters import (
+    active_adapter,
+    changed_its_base,
+    has_adapter,
+    mergeable_layers,
+    merged_weight,
+    unwrapped,
+)
 from groupwise.policy.backbone import text_layers
 
 
@@ -14,7 +22,8 @@ def exported(model: Any, dtype: torch.dtype, device: torch.device, untied: bool 
     """Fused experts are split again, and of tied weights only the first is given unless `untied`. Changes nothing."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    model = merged(model) if is_adapted(model) and plain_lora_rank(model) is None else unwrapped(model)
+    unusual = has_adapter(model) and plain_lora_rank(model) is None
+    model = AdapterParts.of(model).merged(device) if unusual else unwrapped(model)
     adapted, repeated = set(mergeable_layers(model)), dict(model.named_parameters(remove_duplicate=False)).keys()
     tied, weights = repeated - dict(model.named_parameters()).keys(), {}
     for name, tensor in model.state_dict().items():
@@ -29,12 +38,11 @@ def exported(model: Any, dtype: torch.dtype, device: torch.device, untied: bool 
 
 def plain_lora_rank(model: Any) -> int | None:
     """The largest rank, if all that is trained is ordinary LoRA on the text layers' linear layers."""
-    if not is_adapted(model):
+    if not has_adapter(model) or (config := model.peft_config[active_adapter(model)]).peft_type != "LORA":
         return None
-    config = model.active_peft_config
     inside = {id(p) for layer in text_layers(unwrapped(model)) for p in layer.parameters()}
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     unusual = config.use_dora or config.lora_bias or config.target_parameters or config.layer_replication
-    if unusual or config.rank_pattern or config.alpha_pattern or config.fan_in_fan_out:
+    if unusual or config.rank_pattern or config.alpha_pattern or config.fan_in_fan_out or changed_its_base(config):
         return None
     return config.r if all(".lora_" in name and id(p) in inside for name, p in trained.items()) else None

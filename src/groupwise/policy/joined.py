@@ -14,9 +14,11 @@ from groupwise.policy.products import Routine, plain_linears
 _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
-def copied_linears(model: nn.Module, copy: Callable[[Tensor, Tensor | None], Routine], *, join: bool) -> Forwards:
-    """A routine for each linear layer, which `copy` makes from a weight and a bias. LoRA is merged into the copy."""
-    adapted = set(mergeable_layers(model))
+def copied_linears(
+    model: nn.Module, copy: Callable[[Tensor, Tensor | None], Routine], *, join: bool, merge: bool
+) -> Forwards:
+    """A routine for each linear layer, which `copy` makes from a weight and a bias. `merge` adds LoRA to the weight."""
+    adapted = set(mergeable_layers(model) if merge else ())
     inside = {part for layer in adapted for part in layer.modules()}
     layers = [*adapted, *(layer for layer in plain_linears(model) if layer not in inside)]
 
@@ -33,7 +35,10 @@ def copied_linears(model: nn.Module, copy: Callable[[Tensor, Tensor | None], Rou
 
 def sibling_linears(model: nn.Module, layers: Collection[nn.Module]) -> Iterator[list[Any]]:
     for parent in model.modules():
-        children: dict[str, Any] = dict(parent.named_children())
+        children: dict[str, Any] = {
+            name: child if child in layers else getattr(child, "base_layer", child)
+            for name, child in parent.named_children()
+        }
         for names in _SIBLINGS:
             found = [children[name] for name in names if children.get(name) in layers]
             if len(found) == len(names) and len({(layer.in_features, layer.bias is None) for layer in found}) == 1:

@@ -22,7 +22,9 @@ from transformers.utils import has_file, logging
 
 from groupwise.errors import GroupwiseError
 from groupwise.policy import adapters
+from groupwise.policy.adapter_parts import AdapterParts, InitialLora, initial_lora
 from groupwise.policy.processors import configured, load_processor
+from groupwise.policy.stored_base import StoredBase
 from groupwise.policy.vision import has_vision
 
 
@@ -60,6 +62,8 @@ class ModelSource:
             )
         if self.peft_config is not None and (self._base or hasattr(inner, "peft_config")):
             raise GroupwiseError("This model has an adapter already, which is trained further. Remove peft_config.")
+        self.stored_base = StoredBase(inner.name_or_path if self._loaded is not None else self._base or self.name)
+        self.initial_lora: dict[str, InitialLora] = {}
         self.processor = _processor(tokenizer, self.config, processor_kwargs)
         self.tokenizer = _tokenizer(self.processor.tokenizer if self.processor else tokenizer)
         if self.processor and self.processor.chat_template:
@@ -75,10 +79,6 @@ class ModelSource:
         limit = getattr(config, "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
 
-    @property
-    def is_loaded(self) -> bool:
-        return self._loaded is not None
-
     def device(self) -> torch.device | None:
         """The accelerator that a loaded model is already on."""
         return self._loaded.device if self._loaded is not None and self._loaded.device.type != "cpu" else None
@@ -88,15 +88,7 @@ class ModelSource:
 
         With an adapter, the result is peft's wrapper. `seed` fixes a new adapter's weights.
         """
-        model = self._loaded
-        if model is None:
-            with _explained("model", self.name), quiet_transformers():
-                name = self._base or self.name
-                # An adapter records this name, and must find its base from any folder.
-                name = str(Path(name).resolve()) if Path(name).is_dir() else name
-                kind = AutoModelForImageTextToText if has_vision(self.config) else AutoModelForCausalLM
-                model = kind.from_pretrained(name, dtype=torch.float32)
-                model = adapters.with_saved_adapter(model, self.name) if self._base else model
+        model = self._read() if self._loaded is None else self._loaded
         if self.tokenizer.vocab_size > (embedded := len(model.get_input_embeddings().weight)):
             raise GroupwiseError(
                 f"The tokenizer has {self.tokenizer.vocab_size:,} tokens and the model {embedded:,}. "
@@ -110,7 +102,25 @@ class ModelSource:
                 layer.support_avx512bf16_for_cpu = False
         # torch's own conversion leaves a quantised model's packed weights alone, where transformers' refuses.
         torch.nn.Module.to(model, device, torch.promote_types(model.dtype, torch.float32))
+        if adapters.has_adapter(model):
+            self.initial_lora = initial_lora(model)
+            config = model.peft_config[adapters.active_adapter(model)]
+            if self._loaded is None and config.layer_replication:  # its layers are not those of the stored base
+                self.stored_base.remember(AdapterParts.of(model).base)
         return model
+
+    def _read(self) -> Any:
+        with _explained("model", self.name), quiet_transformers():
+            kind = AutoModelForImageTextToText if has_vision(self.config) else AutoModelForCausalLM
+            model, found = kind.from_pretrained(self.stored_base.name, dtype=torch.float32, output_loading_info=True)
+            if found["missing_keys"]:
+                raise GroupwiseError(
+                    f"{self._base or self.name!r} has no weights for {min(found['missing_keys'])}, which would be "
+                    "random. Use a whole language model. To train it as it is, load it yourself and pass the model."
+                )
+            if self._base or self.peft_config is not None:
+                self.stored_base.remember(model)
+            return adapters.with_saved_adapter(model, self.name) if self._base else model
 
 
 def check_trainable(model: Any) -> None:

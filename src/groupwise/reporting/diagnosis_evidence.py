@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 _OF_A_BATCH = ("reward", "reward_std", "completions/clipped_ratio", "completions/mean_length")
-_HELD_OUT = ("eval/reward", "eval/reward_std", "eval/prompts")
+_HELD_OUT = ("eval/reward", "eval/reward_std")
 GAP, SURVIVING = "sampling/sampling_logp_difference/mean", "sampling/surviving_weight"
 
 
@@ -121,6 +121,7 @@ class Evidence:
                 yield "weight_change", get("weight_change")
         if "eval/reward" in metrics:
             yield from ((name, get(name)) for name in _HELD_OUT)
+            yield "eval/rows", get("eval/rows", get("eval/prompts"))
 
 
 def _is_finite(value: float | None) -> bool:

@@ -55,7 +55,7 @@ def length_runaway(run: Evidence) -> str | None:
 
 
 def held_out_flat(run: Evidence) -> str | None:
-    scores, spreads, prompts = (run[f"eval/{name}"] for name in ("reward", "reward_std", "prompts"))
+    scores, spreads, prompts = (run[f"eval/{name}"] for name in ("reward", "reward_std", "rows"))
     if len(scores) < 3 or not len(spreads) or not len(prompts):
         return None
     # Each evaluation has the same prompts, so their noise does not average out.

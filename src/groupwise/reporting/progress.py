@@ -8,6 +8,8 @@ from time import perf_counter
 from rich import progress
 from rich.console import Console
 
+from groupwise.redaction import printable
+
 _COLUMNS = (
     ("reward", "reward", "6.3f"),
     ("held out", "eval/reward", "6.3f"),
@@ -62,8 +64,3 @@ class Progress:
         cells += [f"{metrics['step_time']:.1f}s", *([] if self._live else [left])]
         self._bar.update(self._task, completed=step, description=left)
         self.say(["  ".join(cells)])
-
-
-def printable(text: str) -> str:
-    """One line in which control characters, terminal escapes among them, are spelled out."""
-    return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)

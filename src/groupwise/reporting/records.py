@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from groupwise.redaction import Url
 from groupwise.types import Group, Rollout, Scores
 
 
@@ -64,4 +65,5 @@ def plain(value: Any) -> Any:
         return _path(value)
     if hasattr(value, "tolist"):
         return plain(value.tolist())
-    return value if value is None or isinstance(value, str | int) else str(value)
+    is_plain = value is None or (isinstance(value, str | int) and not isinstance(value, Url))
+    return value if is_plain else str(value)

@@ -13,12 +13,16 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from groupwise.errors import FolderTaken, GroupwiseError
-from groupwise.reporting.files import Log, replace_text
+from groupwise.files import Log, replace_text
 from groupwise.reporting.records import lines, plain
 from groupwise.version import __version__
 
 FORMAT_VERSION = 1
+FINISHED = ".finished"  # the command has saved the last step's model
+SAVED_MODELS = ("model", "best")
+_CHECKPOINTED = ".checkpointed"
 _LOGS = ("metrics.jsonl", "rollouts.jsonl")
+_PEEK_SECONDS = 0.5  # a command that looks for its own run holds each folder's lock for a moment
 
 
 class RunFolder:
@@ -28,7 +32,10 @@ class RunFolder:
         existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise GroupwiseError(f"output_dir {path} cannot be made: {existing} is not a folder that you can write to.")
-        self.path, self._lock = path.absolute(), FileLock(path.absolute() / ".lock", timeout=0, thread_local=False)
+        self.path, self._lock = (
+            path.absolute(),
+            FileLock(path.absolute() / ".lock", timeout=_PEEK_SECONDS, thread_local=False),
+        )
         self._logs = {name: Log(self.path / name) for name in _LOGS}
         self._as_left = self._marks()
 
@@ -57,6 +64,15 @@ class RunFolder:
             except ValueError:  # what a power cut leaves after the last checkpoint
                 continue
         return history
+
+    @property
+    def has_had_weights(self) -> bool:
+        """Whether the run got as far as a checkpoint or a saved model."""
+        saved = any(file for name in SAVED_MODELS for file in (self.path / name).glob("*.safetensors"))
+        return saved or (self.path / _CHECKPOINTED).exists()
+
+    def mark_checkpointed(self) -> None:
+        (self.path / _CHECKPOINTED).touch()
 
     @property
     def claimed(self) -> bool:

@@ -8,6 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from groupwise.errors import GroupwiseError, optional_package
+from groupwise.redaction import command_line_redacted
 from groupwise.reporting.records import plain
 
 Log = Callable[[int, dict[str, float]], object]
@@ -31,7 +32,8 @@ class Trackers:
         closing.callback(self._logs.clear)
         for name in self._packages:
             try:
-                self._logs.append(closing.enter_context(getattr(self, f"_{name}")(steps_logged)))
+                with command_line_redacted():
+                    self._logs.append(closing.enter_context(getattr(self, f"_{name}")(steps_logged)))
             except Exception as error:
                 raise GroupwiseError(f"{name} did not start: {error} Fix that, or take it out of report_to.") from error
 

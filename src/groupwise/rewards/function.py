@@ -3,12 +3,12 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
 from decimal import Decimal
 from functools import partial
 from numbers import Real
 from typing import Any, TypeVar
 
+from groupwise.calling import own_copy
 from groupwise.errors import GroupwiseError
 from groupwise.types import Prompt, Rollout, find_column
 
@@ -17,7 +17,7 @@ Factory = TypeVar("Factory")
 
 
 def _messages(_: Prompt, rollout: Rollout) -> list[Any]:
-    return deepcopy(list(rollout.messages)) or [{"role": "assistant", "content": rollout.text}]
+    return own_copy(list(rollout.messages)) or [{"role": "assistant", "content": rollout.text}]
 
 
 def _said(_: Prompt, rollout: Rollout) -> str:
@@ -27,7 +27,7 @@ def _said(_: Prompt, rollout: Rollout) -> str:
 
 
 _PER_COMPLETION: dict[str, Callable[[Prompt, Rollout], Any]] = {
-    "prompt": lambda prompt, _: deepcopy(prompt.content),  # rewards like to append to a chat
+    "prompt": lambda prompt, _: own_copy(prompt.content),
     "completion": _said,
     "completion_ids": lambda _, rollout: list(rollout.token_ids),
     "completion_messages": _messages,
@@ -52,6 +52,12 @@ class RewardError(GroupwiseError):
 def factory(function: Factory) -> Factory:
     """Marks a built-in that makes a reward from its settings."""
     function.makes_a_reward = True  # type: ignore[attr-defined]
+    return function
+
+
+def correctness(function: Factory) -> Factory:
+    """Marks a built-in that gives 1 to a right answer, so that evaluation can judge success by it."""
+    function.checks_correctness = True  # type: ignore[attr-defined]
     return function
 
 
@@ -86,8 +92,19 @@ class RewardFunction:
                     f"It can name {', '.join([*self._offered, *map(str, prompt.columns)])}."
                 )
 
+    @property
+    def checks_correctness(self) -> bool:
+        return getattr(getattr(self.function, "func", self.function), "checks_correctness", False)
+
+    def names(self, column: str) -> bool:
+        """Whether one of its parameters is that column."""
+        return any(find_column({column: None}, name) for name in self._named)
+
+    def reads(self, column: str) -> bool:
+        return self._takes_everything or self.names(column)
+
     def calls(self, pairs: Sequence[Pair], extras: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """The keyword arguments of each call that scoring `pairs` takes."""
+        """The keyword arguments of each call that scoring `pairs` takes. They are copies, which a reward may change."""
         rows = [self._arguments(prompt, rollout) for prompt, rollout in pairs]
         if self.per_completion:
             return rows
@@ -113,7 +130,9 @@ class RewardFunction:
         for name in self._named:
             if (column := find_column(prompt.columns, name)) is not None:
                 arguments[name] = prompt.columns[column]
-        return arguments | {name: read(prompt, rollout) for name, read in self._fields.items() if self._wants(name)}
+        return own_copy(arguments) | {
+            name: read(prompt, rollout) for name, read in self._fields.items() if self._wants(name)
+        }
 
     def _wants(self, name: str) -> bool:
         return name in self._named or (self._takes_everything and name not in self._bound)

@@ -8,6 +8,7 @@ from typing import Any
 
 from groupwise.checks import whole
 from groupwise.errors import GroupwiseError, optional_package, unknown_name
+from groupwise.rewards.function import correctness
 from groupwise.rewards.text import final_answer
 
 # Item i comes from seed + i, so neighbouring seeds would share nearly all their items.
@@ -52,6 +53,7 @@ class ReasoningGym:
             raise GroupwiseError(f"Every question of {self._task} is among the test's. Lower test_size.")
         return rows
 
+    @correctness
     def correct(self, completion: str, task: str | None = None, entry: Any = None) -> float | None:
         """1 for a full score and else 0: partial credit goes to texts that merely hold the answer, or any answer."""
         if entry is None or task != self._task:

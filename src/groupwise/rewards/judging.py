@@ -7,8 +7,9 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from groupwise.checks import optional, text, whole
+from groupwise.checks import address, optional, text, whole
 from groupwise.errors import GroupwiseError, optional_package
+from groupwise.redaction import keep_secret
 from groupwise.rewards.function import factory
 from groupwise.types import find_column
 
@@ -37,14 +38,19 @@ def judge(
         reference_column: holds a reference answer to show the judge.
         api_key_env: the environment variable with the key. No other key is ever sent.
     """
-    if not re.match(r"https?://", text("judge's url", url)):
-        raise GroupwiseError(f"judge's url must start with http:// or https://, not {url!r}.")
+    base_url = address("judge's url", url).without_suffix("/chat/completions")
     text("judge's model", model)
     key = "none" if optional(text)("api_key_env", api_key_env) is None else os.environ.get(api_key_env or "")
     if not key:
         raise GroupwiseError("The variable that judge's api_key_env names is not set. Put the key in it.")
-    base_url = url.rstrip("/").removesuffix("/chat/completions")
-    client = optional_package("openai", "judge").AsyncOpenAI(base_url=base_url, api_key=key)
+    if api_key_env and base_url.headers:
+        raise GroupwiseError(
+            "judge's url has a password and api_key_env names a key, but only one can be sent. Keep one."
+        )
+    keep_secret(key)
+    client = optional_package("openai", "judge").AsyncOpenAI(
+        base_url=str(base_url), api_key=key, default_headers=base_url.headers, default_query=base_url.query
+    )
     slots = asyncio.Semaphore(whole(at_least=1)("concurrency", concurrency))
     instructions = _INSTRUCTIONS.format(rubric=text("rubric", rubric))
 
@@ -61,8 +67,8 @@ def judge(
         async with slots:
             try:
                 reply = await client.chat.completions.create(model=model, messages=messages, temperature=0)
-            except Exception as error:
-                raise GroupwiseError(f"the judge at {base_url} did not answer: {error}") from error
+            except Exception as error:  # not as the cause, since a server may quote the key
+                raise GroupwiseError(f"the judge at {base_url} did not answer: {error}") from None
         return _score(reply.choices[0].message.content or "")
 
     return judge

@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 from groupwise.errors import optional_package
+from groupwise.rewards.function import correctness
 from groupwise.rewards.text import final_answer, written_answers
 
 _SECONDS = 5
@@ -14,6 +15,7 @@ _COMMAND_OR_WORD = re.compile(
 )
 
 
+@correctness
 def math_equal(completion: str, answer: Any) -> float | None:
     r"""1 if the final answer equals `answer` as mathematics: \frac{1}{2} is 0.5. None if `answer` cannot be read.
 

@@ -32,9 +32,13 @@ class _RewardModel:
 
         if isinstance(model, str | os.PathLike):
             tokenizer = model if tokenizer is None else tokenizer
-            model, device = _loaded(model), device or torch.accelerator.current_accelerator(check_available=True)
+            model, device = (
+                loaded_classifier(model),
+                device or torch.accelerator.current_accelerator(check_available=True),
+            )
         elif tokenizer is None:
             raise GroupwiseError("A reward model that is already loaded needs tokenizer=... as well.")
+        refuse_a_language_model(model)
         if isinstance(tokenizer, str | os.PathLike):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer)
         self._model, self._tokenizer, self._batch_tokens = (
@@ -101,13 +105,22 @@ def _as_messages(role: str, content: Any) -> list[Any]:
     return [{"role": role, "content": content}] if isinstance(content, str) else list(content)
 
 
-def _loaded(name: str | os.PathLike[str]) -> Any:
+def refuse_a_language_model(model: Any) -> None:
+    if getattr(model, "can_generate", bool)():
+        raise GroupwiseError(
+            f"{type(model).__name__} is a language model, and its outputs are no scores. Use a sequence classifier as "
+            "the reward model."
+        )
+
+
+def loaded_classifier(name: str | os.PathLike[str], **options: Any) -> Any:
+    """Loads a sequence classifier, and refuses one whose head would be random."""
     import torch
     from transformers import AutoModelForSequenceClassification as Classifier
 
     try:
         # In half precision, a text's score would depend on its batch.
-        model, found = Classifier.from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        model, found = Classifier.from_pretrained(name, **{"dtype": torch.float32} | options, output_loading_info=True)
     except (OSError, ValueError) as error:
         raise GroupwiseError(f"Cannot load the reward model {str(name)!r}: {str(error).splitlines()[0]}") from error
     if found["missing_keys"]:

@@ -5,6 +5,7 @@ from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
+from groupwise.rewards.function import correctness
 from groupwise.rewards.text import written_answers
 
 # A minus sign after a word or bracket is a subtraction or a range.
@@ -17,6 +18,7 @@ _LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
 
 
+@correctness
 def final_number(completion: str, answer: Any) -> float | None:
     """1 if the completion's last number equals the answer's, else 0. None if the answer holds no number.
 

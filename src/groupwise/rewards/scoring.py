@@ -9,7 +9,7 @@ from functools import partial
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from groupwise.calling import described, name_of, on_the_event_loop
+from groupwise.calling import PROGRESS, described, name_of, on_the_event_loop, own_copy
 from groupwise.errors import GroupwiseError, warn
 from groupwise.rewards.function import RESERVED_NAMES, RewardError, RewardFunction
 from groupwise.rewards.limits import Overdue, call_within
@@ -40,7 +40,7 @@ class Scorer:
         functions: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
         if not all(map(callable, functions)):
             raise GroupwiseError(f"rewards must be a function or a list of functions, not {rewards!r:.80}.")
-        self._environment, self._on_error, self._timeout = environment, on_error, timeout
+        self._environment, self._on_error, self.timeout = environment, on_error, timeout
         self._rewards: list[RewardFunction] = []
         for function in functions:
             name = stem = name_of(function)
@@ -53,6 +53,18 @@ class Scorer:
     @property
     def names(self) -> list[str]:
         return [reward.name for reward in self._rewards] + [ENVIRONMENT] * self._environment
+
+    @property
+    def correctness_names(self) -> list[str]:
+        """Of the built-in rewards that check an answer."""
+        return [reward.name for reward in self._rewards if reward.checks_correctness]
+
+    def names_column(self, column: str) -> bool:
+        return any(reward.names(column) for reward in self._rewards)
+
+    def reads(self, column: str) -> bool:
+        """Whether a reward or the environment may get that column."""
+        return self._environment or any(reward.reads(column) for reward in self._rewards)
 
     def check_columns(self, prompt: Prompt) -> None:
         if hidden := sorted(RESERVED_NAMES.intersection(prompt.columns)):
@@ -70,7 +82,7 @@ class Scorer:
         def log_extra(column: str, values: Sequence[Any]) -> None:
             if len(values) != len(pairs):
                 raise ValueError(f"log_extra got {len(values)} values for {len(pairs)} completions")
-            columns[column] = list(values)
+            columns[column] = own_copy(list(values))
 
         extras = {
             "trainer_state": state,
@@ -82,16 +94,17 @@ class Scorer:
         if any(inspect.isawaitable(result) for row in results for result in row):
             awaiting = on_the_event_loop(self._awaited(results))
             try:
-                results = awaiting.result(self._timeout and self._timeout + _CANCELLING_SECONDS)
+                results = awaiting.result(self.timeout and self.timeout + _CANCELLING_SECONDS)
             except TimeoutError:  # nothing async can run any more, so no policy lets the run go on
                 raise RewardError(
-                    f"An async reward blocked the event loop past reward_timeout={self._timeout:g} seconds. Await its "
+                    f"An async reward blocked the event loop past reward_timeout={self.timeout:g} seconds. Await its "
                     "slow call, or make it a plain function."
                 ) from None
             finally:
                 awaiting.cancel()
         by_reward, failed = self._checked(results, [rollout for _, rollout in pairs])
-        return Scores(by_reward, columns, {name: fmean(values) for name, values in logged.items()}, failed)
+        first_error = next((each.how for row in results for each in row if isinstance(each, _Failed)), None)
+        return Scores(by_reward, columns, {name: fmean(values) for name, values in logged.items()}, failed, first_error)
 
     def _checked(self, results: list[list[Any]], rollouts: list[Rollout]) -> tuple[dict[str, list[float | None]], int]:
         """A rollout with a failure loses all its scores: the rest of its sum would pass for a low reward."""
@@ -101,8 +114,8 @@ class Scorer:
             failures = {row: result for row, result in enumerate(returned) if isinstance(result, _Failed)}
             if failures:
                 warn(
-                    f"Reward {reward.name!r} {next(iter(failures.values())).how}. Such completions are left unscored, "
-                    "and rewards/failed counts them.",
+                    f"{next(iter(failures.values())).how}. Such completions are left unscored, and rewards/failed "
+                    "counts them.",
                     on_any_rank=True,
                 )
                 failed.update(failures if reward.per_completion else range(len(rollouts)))
@@ -118,9 +131,11 @@ class Scorer:
 
     def _call(self, reward: RewardFunction, arguments: dict[str, Any]) -> Any:
         try:
-            return call_within(self._timeout, partial(reward.function, **arguments))
+            return call_within(self.timeout, partial(reward.function, **arguments))
         except (Exception, Overdue, SystemExit) as error:
             return self._failed(reward, error)
+        finally:
+            PROGRESS.made()
 
     async def _awaited(self, results: list[list[Any]]) -> list[list[Any]]:
         try:
@@ -135,18 +150,18 @@ class Scorer:
 
     async def _finish(self, reward: RewardFunction, result: Any) -> Any:
         try:
-            async with asyncio.timeout(self._timeout) as limit:
+            async with asyncio.timeout(self.timeout) as limit:
                 return await result if inspect.isawaitable(result) else result
         except (Exception, SystemExit) as error:
             return self._failed(reward, Overdue() if limit.expired() else error)
 
     def _failed(self, reward: RewardFunction, error: BaseException) -> _Failed:
         if isinstance(error, Overdue):
-            how, fix = f"did not return within reward_timeout={self._timeout:g} seconds", "Raise that"
+            how, fix = f"did not return within reward_timeout={self.timeout:g} seconds", "Raise that"
         else:
             how, fix = f"raised {described(error)}", "It must score any text that a model can write, or return None"
         if self._on_error == "stop":
             raise RewardError(
                 f"Reward {reward.name!r} {how}. {fix}. To go on without such scores, set on_reward_error to 'unscored'."
             ) from error
-        return _Failed(how)
+        return _Failed(f"Reward {reward.name!r} {how}")

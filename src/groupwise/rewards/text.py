@@ -8,7 +8,7 @@ from typing import Any
 
 from groupwise.checks import flag, text, whole
 from groupwise.errors import GroupwiseError
-from groupwise.rewards.function import factory
+from groupwise.rewards.function import correctness, factory
 
 
 def final_answer(completion: str) -> str:
@@ -27,6 +27,7 @@ def _listed(answer: Any) -> list[Any]:
     return [each for each in (answer if isinstance(answer, list | tuple) else [answer]) if each is not None]
 
 
+@correctness
 def exact_match(completion: str, answer: Any) -> float | None:
     """1 if the final answer is `answer`, or one of a list, but for spaces around it. None if `answer` is empty."""
     accepted = {str(each).strip() for each in _listed(answer)} - {""}

@@ -7,6 +7,7 @@ from random import Random
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from groupwise.calling import PROGRESS
 from groupwise.sampling.settings import SamplingSettings
 from groupwise.types import FinishReason, Prompt, Rollout
 
@@ -67,6 +68,7 @@ class Draft:
     versions: list[int] = field(default_factory=list)
 
     def append(self, token: int, logp: float, route: bytes = b"") -> None:
+        PROGRESS.made()
         if route:
             self.routes.append(route)
         self.token_ids.append(token)

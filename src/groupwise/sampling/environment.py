@@ -3,11 +3,10 @@
 import inspect
 import math
 from collections.abc import Callable
-from copy import deepcopy
 from numbers import Real
 from typing import Any, NamedTuple
 
-from groupwise.calling import Worker
+from groupwise.calling import Worker, own_copy
 from groupwise.errors import GroupwiseError
 from groupwise.types import Prompt, find_column
 
@@ -28,7 +27,7 @@ class Environment:
 
     def reset(self, prompt: Prompt, seed: int) -> str | None:
         """It gets what it names of the row's columns, `prompt` and `seed`. A column of that name wins."""
-        offered = deepcopy({"seed": seed, "prompt": prompt.content, **prompt.columns})
+        offered = own_copy({"seed": seed, "prompt": prompt.content, **prompt.columns})
         arguments: dict[str, Any] = {}
         for name, parameter in inspect.signature(self._instance.reset).parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
@@ -65,6 +64,22 @@ class Environment:
 
 class ProtocolError(GroupwiseError):
     """A fault that no episode could avoid, so it ends the run."""
+
+
+def reset_names(factory: Any, column: str) -> bool:
+    """Whether the environment's `reset` is known to have that column among its parameters."""
+    return any(find_column({column: None}, each.name) for each in _reset_parameters(factory) or ())
+
+
+def may_read_seed(factory: Any) -> bool:
+    parameters = _reset_parameters(factory)
+    return parameters is None or any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
+
+
+def _reset_parameters(factory: Any) -> list[inspect.Parameter] | None:
+    """None if only an instance would show them."""
+    reset = getattr(getattr(factory, "func", factory), "reset", None)
+    return list(inspect.signature(reset).parameters.values()) if callable(reset) else None
 
 
 def _is_flag(value: Any) -> bool:

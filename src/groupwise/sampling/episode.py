@@ -12,7 +12,7 @@ from groupwise.sampling.draft import Draft
 from groupwise.sampling.environment import Environment, ProtocolError
 from groupwise.sampling.settings import SamplingSettings
 from groupwise.sampling.tools import Toolbox, failure
-from groupwise.types import FinishReason, Message, Prompt, Rollout, Turn
+from groupwise.types import FinishReason, Message, Prompt, Rollout, ToolOutcome, Turn
 
 
 class Dialogue(Protocol):
@@ -37,6 +37,7 @@ class Agent:
     most_episodes: int  # open at a time
     context_length: int | None
     episode: Callable[..., "Episode"] | None = None  # in place of Episode, called in the order of the rollouts
+    stops_on_error: bool = True  # when the environment's step raises
 
 
 @dataclass(slots=True)
@@ -45,6 +46,7 @@ class Reply:
     reward: float | None = None
     done: bool = False
     tool_failures: int = 0
+    tool_outcomes: tuple[ToolOutcome, ...] = ()
 
 
 class Episode:
@@ -113,12 +115,19 @@ class Episode:
             return self._end("timeout")
         if isinstance(error := self.pending.exception(), ProtocolError):
             raise error
+        if error is not None and self._agent.stops_on_error:  # left unscored, a bad move would cost nothing
+            raise GroupwiseError(
+                f"The environment's step raised {described(error)}. It must answer any text that a model can write. "
+                "To go on without such episodes, set on_reward_error to 'unscored'."
+            ) from error
         if error is not None:
             self.trouble = f"ended because its environment raised {described(error)}"
             return self._end("error")
 
         draft, reply, turn = self.draft, self.pending.result(), self._messages[-1]
-        self._turns[-1] = replace(self._turns[-1], reward=reply.reward, tool_failures=reply.tool_failures)
+        self._turns[-1] = replace(
+            self._turns[-1], reward=reply.reward, tool_failures=reply.tool_failures, tool_outcomes=reply.tool_outcomes
+        )
         if reply.done or len(self._turns) == self._settings.max_turns:
             self._messages += reply.messages
             return self._end(draft.finish_reason if reply.done or draft.finish_reason == "length" else "turns")
@@ -130,7 +139,8 @@ class Episode:
         draft.waiting = False
 
     def rollout(self, policy_version: int) -> Rollout:
-        return replace(self.draft.rollout(policy_version), turns=tuple(self._turns), messages=tuple(self._messages))
+        rollout, error = self.draft.rollout(policy_version), self.trouble and f"An episode {self.trouble}"
+        return replace(rollout, turns=tuple(self._turns), messages=tuple(self._messages), error=error)
 
     def close(self) -> Future | None:
         """Returns the closing, unless a call that hangs is in its way."""
@@ -153,6 +163,7 @@ class Episode:
             result = self._agent.toolbox.run(name, call["function"]["arguments"], self._worker)
             reply.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result.text})
             reply.tool_failures += result.failed
+            reply.tool_outcomes += result.outcomes
             reply.done = result.ends_episode
             if reply.done or monotonic() > self.deadline:
                 break

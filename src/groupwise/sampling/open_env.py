@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
-from groupwise.checks import text
+from groupwise.checks import address, text
 from groupwise.errors import GroupwiseError, optional_package
+from groupwise.redaction import Url
 from groupwise.sampling.environment import ProtocolError
 
 Fields = dict[str, Any]
@@ -27,7 +28,11 @@ class OpenEnv:
     observation: str | Callable[[Fields], str] | None = None
 
     def __post_init__(self) -> None:
-        text("OpenEnv's url", self.url)
+        url = text("OpenEnv's url", self.url)
+        url = address("OpenEnv's url", url if "://" in url else f"http://{url}", "https?|wss?")
+        if url.query:
+            raise GroupwiseError("OpenEnv's client cannot send a query. Remove all from the ? of its url.")
+        object.__setattr__(self, "url", url)
         optional_package("openenv.core", "openenv")
 
     def __call__(self) -> "_Session":
@@ -39,17 +44,17 @@ class _Session:
         self._server = server
         # This client runs none of the environment's own code here.
         client = optional_package("openenv.core", "openenv").GenericEnvClient
-        self._client = client(base_url=server.url, message_timeout_s=None)  # episode_timeout is the limit
+        self._client = client(base_url=Url(server.url).whole, message_timeout_s=None)  # episode_timeout is the limit
 
     async def reset(self, prompt: Any, **columns: Any) -> str:
         try:
             await self._client.connect()
             result = await self._client.reset(**columns)
-        except Exception as error:
+        except Exception as error:  # not as the cause, since it quotes the whole URL
             raise GroupwiseError(
                 f"The OpenEnv server at {self._server.url} did not start an episode: {error}. Check that it is "
                 "running, and that its max_concurrent_envs is at least prompts_per_batch x group_size."
-            ) from error
+            ) from None
         return self._shown(result.observation)
 
     async def step(self, action: str) -> tuple[str, float | None, bool]:
@@ -57,8 +62,10 @@ class _Session:
         fields = chosen(action) if callable(chosen) else {chosen: action}
         try:
             result = await self._client.step(fields)
+        except ConnectionError as error:
+            raise GroupwiseError(f"the connection to the server failed: {error}") from None
         except RuntimeError as error:
-            if "VALIDATION_ERROR" in str(error):  # it may be the model's doing, so the run goes on
+            if "VALIDATION_ERROR" in str(error):
                 raise ValueError(f"the server refuses an action of {', '.join(fields)}; check `action`") from error
             raise
         return self._shown(result.observation), result.reward, result.done

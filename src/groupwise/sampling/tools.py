@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, get_type_hints
 
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
-from groupwise.calling import Worker, name_of
+from groupwise.calling import Worker, described, name_of, own_copy
 from groupwise.errors import GroupwiseError
+from groupwise.redaction import redacted
+from groupwise.types import ToolOutcome
 
 
 class EndEpisode(Exception):
@@ -20,6 +22,7 @@ class ToolResult(NamedTuple):
     text: str
     failed: bool = False
     ends_episode: bool = False
+    outcomes: tuple[ToolOutcome, ...] = ()
 
 
 class Toolbox:
@@ -44,11 +47,20 @@ class Toolbox:
         function = self._functions[name]
         try:
             _signature(function).bind(**arguments)  # so that the model cannot set what a `partial` has fixed
-            return ToolResult(_text(worker.call(function, **arguments)))
+            return ToolResult(_text(worker.call(function, **own_copy(arguments))), outcomes=outcomes_of(name))
         except EndEpisode as end:
-            return ToolResult(_text(end.args[0] if end.args else ""), ends_episode=True)
+            return ToolResult(_text(end.args[0] if end.args else ""), ends_episode=True, outcomes=outcomes_of(name))
         except (Exception, SystemExit) as error:
-            return failure(f"{type(error).__name__}: {error}")
+            return failure(f"{type(error).__name__}: {redacted(str(error))}")._replace(
+                outcomes=outcomes_of(name, error)
+            )
+
+
+def outcomes_of(tool: str, error: BaseException | None = None) -> tuple[ToolOutcome, ...]:
+    """What a call shows of whether its tool works. One that rejects the model's arguments shows nothing."""
+    if isinstance(error, ValueError | KeyError | TypeError):
+        return ()
+    return ((tool, None if error is None else described(error)),)
 
 
 def failure(why: str) -> ToolResult:
@@ -78,8 +90,8 @@ def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
             raise GroupwiseError(
                 f"Tool {name!r} needs named parameters with type hints, for its schema. Write {each.name}: str, say."
             )
-    summary, described, returned = parse_google_format_docstring(inspect.getdoc(inner) or name)
-    lines = [f"    {each}: {described.get(each, each)}" for each in signature.parameters]
+    summary, about, returned = parse_google_format_docstring(inspect.getdoc(inner) or name)
+    lines = [f"    {each}: {about.get(each, each)}" for each in signature.parameters]
 
     def stand_in() -> None: ...
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from groupwise.calling import on_the_event_loop
 from groupwise.errors import GroupwiseError, optional_package
+from groupwise.redaction import Url, redacted
 
 _MOST_AT_ONCE = 512  # each has a socket, and a process may often open only 1,024 files
 
@@ -19,7 +20,7 @@ class ServerError(GroupwiseError):
 
 class VllmServer:
     def __init__(self, url: str, timeout: float) -> None:
-        self.url, self.timeout = url, timeout
+        self.url, self.timeout = Url(url), timeout
         self.target: Mapping[str, str] = {}  # the part of a request that names the weights
         self.version = 0  # their optimizer steps
         self._http = optional_package("aiohttp", "vllm")
@@ -67,19 +68,22 @@ class VllmServer:
         server, limit = f"The vLLM server at {self.url}", self._http.ClientTimeout(total=timeout)
         try:
             method = "GET" if body is None else "POST"
-            async with self._http.request(method, self.url + route, json=body, timeout=limit) as reply:
+            access = {"headers": self.url.headers, "params": self.url.query}
+            async with self._http.request(method, self.url + route, json=body, timeout=limit, **access) as reply:
                 text = await reply.text()
         except TimeoutError:
             raise ServerError(
                 f"{server} did not answer {route} within vllm_server_timeout={self.timeout:g} seconds. Restart it, or "
                 "raise that."
             ) from None
-        except self._http.ClientError as error:
-            raise ServerError(f"{server} cannot be reached ({error}). Start it, and run this again.") from error
+        except self._http.ClientError as error:  # not as the cause, since a traceback would show its URL's query
+            raise ServerError(f"{server} cannot be reached ({error}). Start it, and run this again.") from None
         if reply.status == 404 and not route.startswith("/v1/completions"):
-            raise ServerError(f"{server} has no route {route}. Start it with scripts/serve_vllm.sh. ({text[:200]})")
+            raise ServerError(
+                f"{server} has no route {route}. Start it with scripts/serve_vllm.sh. ({redacted(text)[:200]})"
+            )
         if not reply.ok:
             raise ServerError(
-                f"{server} refused {route} with status {reply.status}; its log may say more. {text[:400]}"
+                f"{server} refused {route} with status {reply.status}; its log may say more. {redacted(text)[:400]}"
             )
         return json.loads(text) if text and reply.content_type == "application/json" else None

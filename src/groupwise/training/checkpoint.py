@@ -8,15 +8,17 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
+from time import sleep
 from typing import Any
 
-from groupwise.errors import GroupwiseError
-from groupwise.reporting.files import flush_to_disk, remove_folder
+from groupwise.errors import CannotWrite, GroupwiseError
+from groupwise.files import files_in, flush_to_disk, remove_folder
 from groupwise.training.packing import Tensors, packed, unpacked, unshared
 from groupwise.training.ranks import Ranks
 
 FORMAT_VERSION = 1
 _FILE_BYTES = 1 << 28  # the writer holds a file in memory
+_SECONDS_TO_SHOW = 60  # for which NFS may list a folder as it was
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Checkpoint:
         try:
             for name, value in parts.items():
                 self._write_part(unfinished / name, value)
-            files = ranks.lead(lambda: sorted(file for file in unfinished.rglob("*") if file.is_file()))
+            files = [unfinished / name for name in self._written_by_all(unfinished)]
             sums = self._checksums(files)
             ranks.lead(partial(self._complete, unfinished, {str(f.relative_to(unfinished)): sums[f] for f in files}))
         finally:
@@ -55,12 +57,13 @@ class Checkpoint:
         changed = [file for file in expected if sums[file] != expected[file]]
         return f"{changed[0].relative_to(self.path)} is cut short or altered" if changed else None
 
-    def read(self, name: str, like: Any = None) -> Any:
-        """The tensors of `like` are filled in place, however they are sharded."""
+    def read(self, name: str, like: Any = None, key: str | None = None) -> Any:
+        """A part, or one `key` of it. The tensors of `like` are filled in place, however they are sharded."""
         from torch.distributed.checkpoint import HuggingFaceStorageReader, load
 
         tensors: Tensors = {}
-        value = unpacked(json.loads((self.path / name / "state.json").read_bytes()), like, tensors)
+        outline = json.loads((self.path / name / "state.json").read_bytes())
+        value = unpacked(outline if key is None else outline["dict"][key], like, tensors)
         self._transfer(load, tensors, storage_reader=HuggingFaceStorageReader(str(self.path / name)))
         return value
 
@@ -97,6 +100,18 @@ class Checkpoint:
 
         if tensors:
             self.ranks.each(work, stoppable=False)
+
+    def _written_by_all(self, unfinished: Path) -> list[str]:
+        """The files that any rank sees. Every rank must see them all, or some wrote to a disk of their own."""
+        for _ in range(_SECONDS_TO_SHOW + 1):
+            seen = self.ranks.each(partial(files_in, unfinished), stoppable=False)
+            if all(each == seen[0] for each in seen):
+                return seen[0]
+            sleep(1)
+        raise CannotWrite(
+            f"The ranks do not see each other's files in {self.path.parent}, so no checkpoint was made. Put output_dir "
+            "on a file system that they share."
+        )
 
     def _checksums(self, files: list[Path]) -> dict[Path, int]:
         own = files[self.ranks.rank :: self.ranks.size]

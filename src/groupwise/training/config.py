@@ -1,13 +1,12 @@
 """`TrainConfig`: everything about a run but the model, the data, the rewards and the objective."""
 
 import os
-import re
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from groupwise.checks import each, flag, mapping, number, one_of, option, optional, text, whole
+from groupwise.checks import address, each, flag, mapping, number, one_of, option, optional, text, whole
 from groupwise.data.masking import STRATEGIES
 from groupwise.data.template import columns_in
 from groupwise.errors import GroupwiseError
@@ -38,9 +37,7 @@ def _device(name: str, value: Any) -> str:
 
 def _url(name: str, value: Any) -> str:
     """With or without the /v1 that clients of its OpenAI routes add."""
-    if not re.fullmatch(r"https?://[^\s/]+\S*", text(name, value).strip(), re.IGNORECASE):
-        raise GroupwiseError(f"{name} must be an address such as http://127.0.0.1:8000, not {value!r}.")
-    return value.strip().rstrip("/").removesuffix("/v1")
+    return address(name, value).without_suffix("/v1")
 
 
 def _trackers(name: str, value: Any) -> tuple[str, ...]:

@@ -2,8 +2,9 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import repeat, zip_longest
 from math import comb
 from statistics import fmean
 
@@ -12,6 +13,7 @@ import numpy as np
 from groupwise.rewards.numbers import final_number, last_number
 from groupwise.rewards.text import final_answer
 from groupwise.training.intervals import chance_of, mean_interval, share_interval
+from groupwise.types import Scores
 
 Vote = Callable[[str], Hashable]
 
@@ -30,39 +32,59 @@ class Difference:
 class HeldOut:
     samples: int
     sources: Sequence[str]  # of the prompts
-    by_prompt: dict[str, np.ndarray]  # a reward is NaN where no completion was scored
+    by_prompt: dict[str, np.ndarray]
 
     @classmethod
     def of(
-        cls, sources: Sequence[str], rewards: np.ndarray, succeeded: np.ndarray, votes: Sequence[Sequence[Hashable]]
+        cls,
+        sources: Sequence[str],
+        rewards: np.ndarray,
+        succeeded: Mapping[str, np.ndarray],
+        votes: Sequence[Sequence[Hashable]],
     ) -> "HeldOut":
-        """The last three are (prompts, samples)."""
-        samples, counts = succeeded.shape[1], succeeded.sum(1).tolist()
-        by_prompt = {"reward": np.ma.masked_invalid(rewards).mean(1).filled(np.nan)}
-        for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-            by_prompt[f"pass@{k}"] = np.array([pass_at(k, samples=samples, successes=count) for count in counts])
-        if samples > 1:
-            by_prompt[f"maj@{samples}"] = np.array(list(map(majority, votes, succeeded.tolist())))
-        return cls(samples, sources, by_prompt)
+        """The arrays and `votes` are (rows, samples). Rows of one source are copies of a prompt, and are averaged.
+
+        `succeeded` has an array for each meaning of success, under the prefix that its figures get.
+        """
+        samples, by_row = rewards.shape[1], {"reward": rewards.mean(1)}
+        for prefix, successes in succeeded.items():
+            counts = successes.sum(1).tolist()
+            for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
+                by_row[f"{prefix}pass@{k}"] = np.array([pass_at(k, samples=samples, successes=n) for n in counts])
+            if samples > 1:
+                by_row[f"{prefix}maj@{samples}"] = np.array(list(map(majority, votes, successes.tolist())))
+        numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
+        prompts = [numbers[source] for source in sources]
+        by_prompt = {name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in by_row.items()}
+        return cls(samples, list(numbers), by_prompt)
 
     @property
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, values in self.by_prompt.items():
-            values = values[~np.isnan(values)]
-            trials = self.samples if name == "pass@1" else 1
+            trials = self.samples if name.endswith("pass@1") else 1
             low, high = mean_interval(values) if name == "reward" else share_interval(values, trials)
-            metrics |= {name: fmean(values) if len(values) else np.nan, f"{name}/low": low, f"{name}/high": high}
+            metrics |= {name: fmean(values), f"{name}/low": low, f"{name}/high": high}
         return metrics
 
     def minus(self, other: "HeldOut") -> dict[str, Difference]:
         """Prompt by prompt, so that how hard a prompt is adds no noise."""
-        ours = theirs = np.arange(len(self.sources))
-        if self.sources != other.sources:  # a prompt may be too long for one model only
-            _, ours, theirs = np.intersect1d(self.sources, other.sources, return_indices=True)
+        _, ours, theirs = np.intersect1d(self.sources, other.sources, return_indices=True)
         differences = {name: values[ours] - other.by_prompt[name][theirs] for name, values in self.by_prompt.items()}
-        known = {name: values[~np.isnan(values)] for name, values in differences.items()}
-        return {name: Difference(fmean(v), *mean_interval(v), chance_of(v)) for name, v in known.items() if len(v)}
+        return {name: Difference(fmean(v), *mean_interval(v), chance_of(v)) for name, v in differences.items()}
+
+
+def with_failures_scored(scores: Scores, unanswered: int, weights: Sequence[float] | None) -> tuple[Scores, list[bool]]:
+    """Adds that many completions that were never sampled, and scores them and the unscored ones as failures.
+
+    A failure gets each reward's worst score among the others, or 0 if that is worse. Also returns which are failures.
+    """
+    failed = [all(score is None for score in row) for row in scores.rows()] + [True] * unanswered
+    filled: dict[str, list[float | None]] = {}
+    for (name, values), weight in zip(scores.by_reward.items(), weights or repeat(1), strict=False):
+        worst = (min if weight >= 0 else max)([0.0, *(value for value in values if value is not None)])
+        filled[name] = [worst if failure else value for value, failure in zip_longest(values, failed)]
+    return replace(scores, by_reward=filled, extras={}), failed
 
 
 def pass_at(k: int, *, samples: int, successes: int) -> float:

@@ -6,8 +6,10 @@ from pathlib import PurePath
 from typing import Any
 from zlib import crc32
 
+import torch
 from torch import nn
 
+from groupwise.data.checksums import digest
 from groupwise.objective.objective import Objective
 from groupwise.reporting.records import plain
 from groupwise.training.config import TrainConfig
@@ -22,6 +24,7 @@ MAY_CHANGE = (
 )
 _PLACES = ("model", "ref_model", "data", "conversations")
 _SAMPLED_VALUES = 4096
+_SUMMED_VALUES = 1 << 22
 
 
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
@@ -45,6 +48,16 @@ def fingerprints(model: nn.Module) -> dict[str, int]:
         sample = values[:: 1 + len(values) // _SAMPLED_VALUES].cpu().double()
         sums[kind] = crc32(sample.numpy().tobytes(), sums[kind])
     return sums
+
+
+def weights_checksum(model: nn.Module) -> str:
+    """Of every bit of every parameter. Sums of integers are exact, so it is the same on any device."""
+    sums = []
+    for parameter in model.parameters():
+        values = parameter.data.flatten()
+        bits = values.view(torch.int32 if values.element_size() >= 4 else torch.uint8)
+        sums.append(torch.stack([part.sum() for part in bits.split(_SUMMED_VALUES)]).tolist())
+    return digest([sums, fingerprints(model)])
 
 
 def _options(recipe: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -7,8 +7,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from groupwise.errors import FolderTaken, GroupwiseError, unknown_name
-from groupwise.reporting.run_folder import RunFolder
+from groupwise.errors import CannotWrite, FolderTaken, GroupwiseError, unknown_name
+from groupwise.reporting.run_folder import FINISHED, RunFolder
 from groupwise.training.checkpoint import Checkpoint
 from groupwise.training.config import TrainConfig
 from groupwise.training.identity import differences
@@ -25,7 +25,8 @@ class Keeper:
     def __init__(self, config: TrainConfig, recipe: Mapping[str, Any], ranks: Ranks, *, evaluates: bool) -> None:
         self._config, self._recipe, self._ranks = config, recipe, ranks
         self._metric = config.metric_for_best_model or ("eval/reward" if evaluates else "reward")
-        if self._metric.startswith("eval/") and not evaluates:
+        self._is_held_out = self._metric.startswith("eval/")
+        if self._is_held_out and not evaluates:
             raise GroupwiseError(f"metric_for_best_model={self._metric!r} needs held-out data. Give evaluate too.")
         self.ranks_by_choice = evaluates or config.metric_for_best_model is not None
         self.path = Path(config.output_dir or "").expanduser()
@@ -36,8 +37,9 @@ class Keeper:
             raise FolderTaken(self.path, f"of another recipe: {'; '.join(changed)}")
         self.shelf = Shelf(self.path.absolute() / "checkpoints", ranks)
         self.resumed = self.shelf.newest_whole()
-        if self.resumed is None and history and (len(history) >= config.steps or not config.save_total_limit):
-            raise FolderTaken(self.path, "that has no checkpoint to continue from")
+        if found is not None:
+            ranks.lead(partial(self._refuse_to_go_back, found["config"], len(history)))
+        self.best_after = 0  # earlier steps were measured on other held-out data
         self.history = [each for each in history if self.resumed and each["step"] <= self.resumed.step]
         self.log_sizes: Mapping[str, int] | None = {}  # where the logs go on. None once they have been cut there
         self._saved_at = monotonic()
@@ -57,7 +59,7 @@ class Keeper:
 
     def is_due(self, step: int, history: list[Metrics]) -> bool:
         config = self._config
-        held_out, evaluated = self._metric.startswith("eval/"), "eval/reward" in history[-1]
+        held_out, evaluated = self._is_held_out, "eval/reward" in history[-1]
         if (
             config.metric_for_best_model
             and (evaluated or not held_out)
@@ -71,11 +73,13 @@ class Keeper:
         return self._ranks.lead(lambda: monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES)
 
     def best(self, history: list[Metrics], *also: int) -> int | None:
-        return best_step(history, [*self.shelf.steps, *also], self._metric, self._config.greater_is_better)
+        steps = [step for step in (*self.shelf.steps, *also) if step > self.best_after or not self._is_held_out]
+        return best_step(history, steps, self._metric, self._config.greater_is_better)
 
     def named(self, step: int | str, history: list[Metrics]) -> Checkpoint:
         if (found := self.best(history) if step == "best" else step) is None:
-            raise GroupwiseError(f"No checkpoint is the best, since none of their steps has {self._metric}.")
+            on = " on this held-out data" * bool(self.best_after)
+            raise GroupwiseError(f"No checkpoint is the best, since none of their steps has {self._metric}{on}.")
         if found not in self.shelf.steps:
             raise GroupwiseError(f"There is no checkpoint of step {step!r}. Use 'best', or one of {self.shelf.steps}.")
         return self.shelf.at(int(found))
@@ -88,8 +92,19 @@ class Keeper:
             if step not in self.shelf.steps:
                 self.shelf.add(step, parts(self._write(self._folder.flushed_sizes)))
                 self._saved_at = monotonic()
+            self._write(self._folder.mark_checkpointed)
             self.shelf.keep_only(self._config.save_total_limit, self.best(history))
         return True
+
+    def _refuse_to_go_back(self, stored: Mapping[str, Any], steps_logged: int) -> None:
+        """Steps are taken again only after a kill, and never in place of a run whose checkpoints were deleted."""
+        is_complete = steps_logged >= stored["steps"]
+        if self.resumed is None:
+            keeps_none = not (self._config.save_total_limit and stored["save_total_limit"])
+            if self._folder.has_had_weights or is_complete or (steps_logged and keeps_none):
+                raise FolderTaken(self.path, "that has no checkpoint to continue from")
+        elif is_complete and (self.path / FINISHED).exists() and self.shelf.newest_found < steps_logged:
+            raise FolderTaken(self.path, f"that has finished, and has no checkpoint of its last step, {steps_logged}")
 
     def _write(self, work: Callable[[], Any]) -> Any:
         def on_the_first_rank() -> Any:
@@ -117,7 +132,3 @@ class Keeper:
             )
             vars(explained).update(vars(error))  # whether every rank has it
             raise explained from error
-
-
-class CannotWrite(GroupwiseError):
-    """Such as on a full disk."""

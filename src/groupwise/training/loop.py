@@ -6,16 +6,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from groupwise.errors import FolderTaken
+from groupwise.errors import CannotWrite, Diverged, FolderTaken
 from groupwise.reporting.diagnosis import Watch
 from groupwise.reporting.progress import Progress
 from groupwise.reporting.records import group_records
 from groupwise.reporting.trackers import Trackers
 from groupwise.training.batch import Batch, Collected
 from groupwise.training.evaluation import Evaluation
-from groupwise.training.keeper import CannotWrite, Keeper
+from groupwise.training.keeper import Keeper
 from groupwise.training.player import Player
 from groupwise.training.position import Metrics, random_state, random_state_kept, set_random_state
+from groupwise.training.resume_checks import AnotherRun, check_weights, optimizer_differences
 from groupwise.training.signals import Abandoned, held_back
 from groupwise.training.snapshot import Snapshots
 from groupwise.training.stepper import Stepper
@@ -41,11 +42,17 @@ class Loop(Stepper):
             self._log()
             while position.step < self.config.steps and self.advance(self._record):
                 self._log()
+            self.stalls.check()
 
     def resume(self, saved: Mapping[str, Any]) -> None:
         """`saved` is the part "run" of the checkpoint that the keeper found."""
         assert self.keeper and self.keeper.resumed
-        self.position, changed = self.snapshots.restore(self.keeper.resumed, saved)
+        checkpoint, snapshots = self.keeper.resumed, self.snapshots
+        check_weights(saved["start"], snapshots.start, self.keeper.path, partial(snapshots.has_weights_of, checkpoint))
+        if other := optimizer_differences(checkpoint, saved, self.learner.optimizer):
+            raise AnotherRun.in_folder(self.keeper.path, f"of another recipe: {'; '.join(other.values())}")
+        snapshots.start = saved["start"]  # this model may have been trained in place
+        self.position, changed = snapshots.restore(checkpoint, saved)
         step, done = self.position.step, self.position.unlogged is None
         self.history = [each for each in self.keeper.history if each["step"] < step or done]
         self.keeper.log_sizes = saved["log_sizes"]
@@ -53,15 +60,29 @@ class Loop(Stepper):
         self.progress.say(
             [f"Resuming {self.keeper.path} after step {step} of {self.config.steps}." + note * bool(changed)]
         )
+        self._compare_held_out(saved.get("held_out"))
 
     def evaluate(self, evaluation: Evaluation) -> Metrics:
         with random_state_kept(self.device):
             return evaluation.measure(self.player, self.position.step, self.objective.reward_weights)[1]
 
-    def can_save_after(self, error: BaseException) -> bool:
-        """Whether the run is in one piece, and every rank will take part."""
-        hopeless = isinstance(error, Abandoned | CannotWrite | FolderTaken) or self.learner.half_updated
+    def is_whole_after(self, error: BaseException) -> bool:
+        """Whether the run is in one piece, and every rank will take part in saving it."""
+        hopeless = isinstance(error, Abandoned | Diverged | FolderTaken) or self.learner.half_updated
         return not hopeless and self.player.ranks.all_have(error)
+
+    def _compare_held_out(self, saved: Mapping[str, Any] | None) -> None:
+        """Figures from other held-out data cannot pick the best checkpoint."""
+        if saved is None or self.keeper is None:
+            return
+        if (ours := self.snapshots.held_out) is None or ours["checksum"] == saved["checksum"]:
+            self.snapshots.held_out = saved
+        else:
+            self.snapshots.held_out = {**ours, "after": len(self.history)}
+            self.progress.say(
+                ["The held-out data or its settings have changed, so the best checkpoint is picked anew."]
+            )
+        self.keeper.best_after = self.snapshots.held_out["after"]
 
     def _record(self, collected: Collected, batch: Batch) -> None:
         if self.keeper:
@@ -107,7 +128,7 @@ class Loop(Stepper):
                 with self.player.sampler.in_use(), self.batches.in_use():
                     yield
             except BaseException as error:
-                if self.can_save_after(error) and self._save():
+                if self.is_whole_after(error) and not isinstance(error, CannotWrite) and self._save():
                     self.progress.say([f"Step {position.step} has a checkpoint. The same command continues from it."])
                 raise
             self._save()

@@ -12,7 +12,7 @@ from groupwise.policy.loading import ModelSource, check_trainable
 from groupwise.policy.policies import Policy
 from groupwise.policy.products import keep_fewer_kernels
 from groupwise.training.config import TrainConfig
-from groupwise.training.identity import fingerprints
+from groupwise.training.identity import fingerprints, weights_checksum
 from groupwise.training.machinery import checked_policy, sped_up_policy
 from groupwise.training.ranks import Ranks
 from groupwise.training.reference import frozen_copy
@@ -36,12 +36,13 @@ def loaded_models(
     keep_freed_memory()
     keep_fewer_kernels()
     start_alike(model, ranks)
-    start = {"name": task.source.name, **fingerprints(model)}
+    start = {"name": task.source.name, **fingerprints(model), "checksum": weights_checksum(model)}
     policy = checked_policy(unwrapped(model), task, shows_pictures)
     policy = sped_up_policy(policy, config, task.source.context_length, say)
     reference = None
     if other is not None:
         start_alike(loaded := other.load(device), ranks)
+        start["ref_model"] = weights_checksum(loaded)
         reference = checked_policy(unwrapped(loaded), task, shows_pictures=True)
     elif objective.beta > 0:
         reference = frozen_copy(policy)

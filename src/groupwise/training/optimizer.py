@@ -1,6 +1,7 @@
 """The optimizer, its schedule, gradient clipping, and the guard against a non-finite gradient."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from inspect import signature
 from typing import Any
@@ -10,13 +11,15 @@ from torch import nn
 from transformers import get_scheduler
 
 from groupwise.calling import described, name_of
-from groupwise.errors import GroupwiseError, optional_package, warn
+from groupwise.errors import Diverged, GroupwiseError, optional_package, warn
 from groupwise.policy.sharding import gathered
+from groupwise.reporting.records import plain
 from groupwise.training.config import TrainConfig
 
 Maker = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
 
 _OF_ADAMW = ("optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_NOT_SETTINGS = {"params", "param_names", "lr", "fused", "foreach", "capturable", "differentiable"}  # initial_lr is one
 _LARGEST_WATCHED = 1 << 24
 
 
@@ -48,6 +51,11 @@ class Optimizer:
         self._watched = _a_few_of(list(self.parameters.values()))
         name = "constant_with_warmup" if config.lr_scheduler_type == "constant" else config.lr_scheduler_type
         self._schedule = schedule or get_scheduler(name, self._inner, config.warmup_steps, config.steps)
+        self.settings = settings_of(self._inner.param_groups)  # now, since some optimizers keep their state there too
+
+    @property
+    def kind(self) -> str:
+        return type(self._inner).__name__
 
     def zero_gradients(self) -> None:
         """Zeros, and not None: AdamW passes over a missing gradient, but momentum must act when rows are skipped.
@@ -70,6 +78,8 @@ class Optimizer:
             self._inner.zero_grad()
         before = [parameter.detach().clone() for parameter in self._watched]
         self._step()
+        if not math.isfinite(_norm(list(self.parameters.values()))):
+            raise Diverged
         self._schedule.step()
         change = _norm([parameter.detach() - old for parameter, old in zip(self._watched, before, strict=True)])
         return metrics | {"weight_change": change and change / max(_norm(before), change)}
@@ -109,6 +119,13 @@ class Optimizer:
         self._inner.zero_grad()  # the sampler takes their memory
 
 
+def settings_of(groups: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """The settings that change an update, each with a value for every parameter group."""
+    names = {name for group in groups for name in group} - _NOT_SETTINGS
+    values = {name: plain([group.get(name) for group in groups]) for name in sorted(names)}
+    return {name: each for name, each in values.items() if " at 0x" not in str(each)}  # a function has no lasting text
+
+
 def _a_few_of(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
     """Whose change is measured. In pairs of neighbours, since only one of LoRA's two matrices moves at first."""
     matrices = [p for p in parameters if p.ndim > 1 and p.numel() <= _LARGEST_WATCHED]
@@ -116,7 +133,7 @@ def _a_few_of(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
     return matrices[len(matrices) // 3 :][:2] + matrices[2 * len(matrices) // 3 :][:2]
 
 
-def _norm(tensors: list[torch.Tensor]) -> float:
+def _norm(tensors: Sequence[torch.Tensor]) -> float:
     return gathered(nn.utils.get_total_norm(tensors)).item()
 
 

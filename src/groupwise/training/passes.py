@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from groupwise.calling import PROGRESS
 from groupwise.policy.budget import MicroBatch, TokenBudget
 from groupwise.policy.policies import Policy
 from groupwise.policy.rows import Row
@@ -88,6 +89,7 @@ class Passes:
         else:
             logps, entropies, routing = self.experts.score(rows, temperature, checkpointing=checkpointed)
             routings.append(routing)
+        PROGRESS.made()
         return logps.cpu(), entropies.cpu()
 
     def micro_batches(self, batch: Batch, rows: list[int]) -> list[MicroBatch]:

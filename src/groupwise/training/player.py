@@ -12,7 +12,7 @@ from groupwise.rewards.scoring import TrainerState
 from groupwise.sampling.sampler import Sampler
 from groupwise.sampling.settings import SamplingSettings
 from groupwise.training.config import TrainConfig
-from groupwise.training.ranks import Ranks
+from groupwise.training.ranks import STUCK_SECONDS, Ranks
 from groupwise.training.resampling import ScoredGroups
 from groupwise.training.samplers import OwnSampler, ServerSampler
 from groupwise.training.task import Task
@@ -22,6 +22,7 @@ from groupwise.types import Group, Prompt, Rollout, Scores
 Share = dict[int, tuple[dict[str, Any], tuple[Rollout, ...]]]
 
 _OF_THE_ROW = ("source", "columns", "pictures")  # every rank has read these itself
+_SPARE_SECONDS = 30  # beyond a call's own time limit, before its rank counts as stuck
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,9 @@ class Player:
         self, prompts: Sequence[Prompt], size: int, settings: SamplingSettings, seed: str, step: int
     ) -> list[Group]:
         order = self.order(prompts, size, settings, seed, step)
-        return order.groups(self.sampler.each(step, order.fill))
+        longest = max(STUCK_SECONDS, settings.episode_timeout, self.config.vllm_server_timeout)
+        with self.ranks.limited(longest + _SPARE_SECONDS, "in sampling"):
+            return order.groups(self.sampler.each(step, order.fill))
 
     def score(self, groups: list[Group], step: int) -> Scores:
         own, state = self._own([1] * len(groups)), TrainerState(step, self.config.steps)
@@ -79,7 +82,9 @@ class Player:
             scores = self.task.scorer([groups[place] for place in own], state) if own else None
             return own, replace(scores, extras=plain(scores.extras)) if scores and self.ranks.size > 1 else scores
 
-        shares = [(places, scores) for places, scores in self.ranks.each(score_own) if scores]
+        longest = self.task.scorer.timeout or STUCK_SECONDS
+        with self.ranks.limited(longest + _SPARE_SECONDS, "in a reward that reward_timeout has not ended"):
+            shares = [(places, scores) for places, scores in self.ranks.each(score_own) if scores]
         joined = ScoredGroups.joined([ScoredGroups([groups[p] for p in places], scores) for places, scores in shares])
         places = [place for places, _ in shares for place in places]
         scores = joined.select(sorted(range(len(places)), key=places.__getitem__)).scores

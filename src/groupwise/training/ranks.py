@@ -18,7 +18,8 @@ from groupwise.training.signals import Abandoned, interruptible
 
 Result = TypeVar("Result")
 
-_PATIENCE = timedelta(days=7)  # for a slow rank. The heartbeat finds a dead one
+STUCK_SECONDS = 3600  # without progress on any rank, where no option sets a limit
+_NEVER = timedelta(days=14)  # for gloo, which cannot tell a slow rank from a stuck one. The heartbeat can
 
 
 class _Failure(NamedTuple):
@@ -49,6 +50,10 @@ class Ranks:
 
     def watched(self) -> AbstractContextManager[None]:
         return nullcontext() if self._heartbeat is None else self._heartbeat.watched()
+
+    def limited(self, seconds: float, what: str) -> AbstractContextManager[None]:
+        """Ends the job if no rank makes progress for that long within this block. `what` says where."""
+        return nullcontext() if self._heartbeat is None or self.size == 1 else self._heartbeat.limited(seconds, what)
 
     def each(self, work: Callable[[], Result], *, stoppable: bool = True) -> list[Result]:
         """Every rank's result. An error on one is raised on all, and so is a signal if the work is `stoppable`."""
@@ -83,7 +88,7 @@ class Ranks:
 
     def _exchange(self, value: Any, own: BaseException | None) -> list[Any]:
         sent: list[Any] = [None] * self.size
-        with interruptible(False):
+        with interruptible(False), self.limited(STUCK_SECONDS, "while the others wait for it"):
             try:
                 dist.all_gather_object(sent, (value, own and self._failure(own)), self.group)
             except RuntimeError as error:
@@ -108,5 +113,5 @@ class Ranks:
 @cache
 def _ranks_of(_world: object) -> Ranks:
     """Through gloo whatever the device, since these messages are on the host."""
-    messages, beats = (dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2))
+    messages, beats = (dist.new_group(backend="gloo", timeout=_NEVER) for _ in range(2))
     return Ranks(messages, Heartbeat(beats))

@@ -47,9 +47,10 @@ class ScoredGroups:
             name: fmean(part.scores.metrics[name] for part in parts if name in part.scores.metrics for _ in part.groups)
             for name in dict.fromkeys(name for each in every for name in each.metrics)
         }
+        first_error = next((each.first_error for each in every if each.first_error), None)
         return cls(
             [group for part in parts for group in part.groups],
-            Scores(by_reward, extras, metrics, sum(each.failed for each in every)),
+            Scores(by_reward, extras, metrics, sum(each.failed for each in every), first_error),
         )
 
 

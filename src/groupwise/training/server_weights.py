@@ -16,6 +16,7 @@ from safetensors.torch import save_file
 from transformers import PreTrainedTokenizerBase
 
 from groupwise.errors import GroupwiseError, warn
+from groupwise.policy.adapter_parts import AdapterParts
 from groupwise.policy.export import exported, plain_lora_rank
 from groupwise.policy.rows import Row
 from groupwise.policy.saving import save_adapter
@@ -45,6 +46,11 @@ class ServerWeights:
             raise GroupwiseError(
                 "Of a quantised model, only plain LoRA can be sent. Start vLLM with --enable-lora and a "
                 "--max-lora-rank that fits."
+            )
+        if (rank := plain_lora_rank(spread.model)) and not self._as_adapter and server.dtype.itemsize < 4:
+            raise GroupwiseError(
+                f"Merged into the server's {str(server.dtype).removeprefix('torch.')} weights, most of a young adapter "
+                f"would be rounded away. Start vLLM with --enable-lora and a --max-lora-rank of at least {rank}."
             )
         if server.on_cpu and not server.untied and _trains_a_tied_head(spread.policy.model):
             raise GroupwiseError(
@@ -105,7 +111,7 @@ class ServerWeights:
     def _send_adapter(self, model: Any) -> str:
         """Under a new name each time, since the server caches by name."""
         self._adapters.append(folder := self._new_folder())
-        save_adapter(model, folder)
+        save_adapter(AdapterParts.of(model), folder)
         self.server.call("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
         self._unload(keep=2)  # the server reads the files late
         return folder.name

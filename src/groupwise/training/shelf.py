@@ -8,7 +8,7 @@ from pathlib import Path
 from shutil import rmtree
 
 from groupwise.errors import GroupwiseError, warn
-from groupwise.reporting.files import remove_folder
+from groupwise.files import remove_folder
 from groupwise.training.checkpoint import Checkpoint
 from groupwise.training.ranks import Ranks
 
@@ -18,6 +18,7 @@ class Shelf:
         self._folder, self._ranks = folder, ranks
         names = ranks.lead(lambda: [path.name for path in folder.glob("step-*")])
         self.steps = sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[1-9]\d*", name))
+        self.newest_found = max(self.steps, default=0)  # whole or not
         self._damaged: list[int] = []
 
     def at(self, step: int) -> Checkpoint:
@@ -55,6 +56,11 @@ class Shelf:
 
 def best_step(history: Sequence[Mapping[str, float]], among: Sequence[int], metric: str, greater: bool) -> int | None:
     """Of equal ones, the earliest."""
-    values = {int(each["step"]): each.get(metric, math.nan) for each in history if each["step"] in among}
-    scored = [step for step, value in values.items() if not math.isnan(value)]
-    return (max if greater else min)(scored, key=values.__getitem__, default=None)
+
+    def merit(metrics: Mapping[str, float]) -> tuple[float, float]:
+        # Where rewards are negative, no score is known to be bad enough for a failure, so the fewest come first.
+        by_failures = greater and metric == "eval/reward" and metrics[metric] <= 0
+        return -metrics.get("eval/failed", 0) * by_failures, metrics[metric] if greater else -metrics[metric]
+
+    scored = [each for each in history if each["step"] in among and not math.isnan(each.get(metric, math.nan))]
+    return int(max(scored, key=merit)["step"]) if scored else None

@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
@@ -61,6 +61,12 @@ def held_back(*, sigterm_too: bool) -> Iterator[None]:
         for number in taken:
             signal.signal(number, usual[number])
         _SIGNALS.waiting = _SIGNALS.first_at = None
+
+
+def uninterrupted() -> AbstractContextManager[None]:
+    """Holds signals back until this block ends, or until the run does if it is holding them back already."""
+    is_held = _SIGNALS.handle in map(signal.getsignal, (signal.SIGINT, signal.SIGTERM))
+    return interruptible(False) if is_held else held_back(sigterm_too=True)
 
 
 @contextmanager

@@ -4,56 +4,24 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from groupwise.errors import FolderTaken, GroupwiseError, warn
+from groupwise.errors import GroupwiseError
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.policies import TreePolicy
+from groupwise.policy.saving import check_finite
 from groupwise.training.checkpoint import Checkpoint
 from groupwise.training.config import TrainConfig
 from groupwise.training.learner import Learner
 from groupwise.training.position import Position
+from groupwise.training.resume_checks import Data
 from groupwise.training.spread import Replicated
 
 
-class Data(Protocol):
-    @property
-    def position(self) -> dict[str, int | None]: ...
-
-    def skip(self, count: int, /) -> None: ...
-
-
-def skip_ahead(data: Data, saved: Mapping[str, Any], folder: Path) -> None:
-    """Reads the data up to where the checkpoint stood. Nothing is sampled."""
-    data.skip(saved["taken"])
-    if (ours := data.position) == saved:
-        return
-    if ours["size"] is None and saved["size"] is None:
-        warn(f"The stream's first {saved['taken']:,} prompts are not those that the run was trained on. It goes on.")
-    elif ours["size"] != saved["size"]:
-        sizes = [each["size"] or "a stream" for each in (saved, ours)]
-        raise _other_run(folder, f"on other data: the number of prompts is {sizes[0]} there and {sizes[1]} here")
-    else:
-        raise _other_run(folder, "on other data: the tokens of its prompts, or their order, differ from this run's")
-
-
-def check_start(saved: Mapping[str, Any], ours: Mapping[str, Any], folder: Path, *, loaded: bool) -> None:
-    """A model that was passed in already loaded may have been trained in place since."""
-    trained_in_place = loaded and saved["name"] == ours["name"]
-    if saved["frozen"] != ours["frozen"] or (saved["trained"] != ours["trained"] and not trained_in_place):
-        raise _other_run(folder, f"that started from other weights, those of {saved['name']!r}")
-
-
-def _other_run(folder: Path, which: str) -> GroupwiseError:
-    """Not a FolderTaken, on which the command would try the next folder with data that has been read."""
-    return GroupwiseError(str(FolderTaken(folder, which)))
-
-
-@dataclass(frozen=True)
+@dataclass
 class Snapshots:
     spread: Replicated
     learner: Learner
@@ -62,12 +30,17 @@ class Snapshots:
     data: Data
     start: Mapping[str, Any]  # the model's name and fingerprints
     keeps_reference: bool  # not a ref_model, which is loaded again
+    held_out: Mapping[str, Any] | None = None  # its checksum, and the step after which it has been in use
 
     def parts(self, position: Position, log_sizes: dict[str, int]) -> dict[str, Any]:
-        controller = self.learner.controller
+        self.spread.ranks.each(partial(check_finite, self.spread.policy.model), stoppable=False)
+        controller, optimizer = self.learner.controller, self.learner.optimizer
         run = {
             "position": position.state(),
             "data": self.data.position,
+            "data_checksums": self.data.checksums,
+            "held_out": self.held_out,
+            "optimizer": {"class": optimizer.kind, **optimizer.settings},
             "log_sizes": log_sizes,
             "start": self.start,
             "entropy": {"coefficient": controller.coefficient, "last_entropy": controller.last_entropy},
@@ -75,7 +48,7 @@ class Snapshots:
             "token_budget": {"asked": self.config.token_budget, "used": self.budget.tokens},
             "machine": self._machine(),
         }
-        return {"run": run, "optimizer": self.learner.optimizer.state(), **self._weights()}
+        return {"run": run, "optimizer": optimizer.state(), **self._weights()}
 
     def restore(self, checkpoint: Checkpoint, run: Mapping[str, Any]) -> tuple[Position, list[str]]:
         """The position, and what is different now, so that the run can continue only to rounding."""
@@ -91,20 +64,29 @@ class Snapshots:
             self.budget.tokens = run["token_budget"]["used"]  # it may have been halved
         return position, changed + ["token_budget"] * (run["token_budget"]["used"] != self.budget.tokens)
 
+    def has_weights_of(self, checkpoint: Checkpoint) -> bool:
+        """Whether the model's trained weights are exactly the checkpoint's."""
+        with self.weights_of(checkpoint) as before:
+            same = all(torch.equal(now.cpu(), then) for now, then in zip(self._own_weights(), before, strict=True))
+        return all(self.spread.ranks.gather(same))
+
     @contextmanager
-    def weights_of(self, checkpoint: Checkpoint) -> Iterator[None]:
-        """In the model, for a while."""
+    def weights_of(self, checkpoint: Checkpoint) -> Iterator[list[Tensor]]:
+        """Puts the checkpoint's weights in the model for a while. Gives a copy of the model's own."""
         if damage := checkpoint.damage():
             raise GroupwiseError(f"The checkpoint {checkpoint.path} is damaged: {damage}.")
-        weights = self._weights()["model"]
-        own: list[Any] = [getattr(each.detach(), "_local_tensor", each.detach()) for each in weights.values()]
+        own = self._own_weights()
         current = [each.to("cpu", copy=True) for each in own]
         try:
-            checkpoint.read("model", weights)
-            yield
+            checkpoint.read("model", self._weights()["model"])
+            yield current
         finally:
             for each, values in zip(own, current, strict=True):
                 each.copy_(values)
+
+    def _own_weights(self) -> list[Tensor]:
+        """This rank's part of each trained weight."""
+        return [getattr(each.detach(), "_local_tensor", each.detach()) for each in self._weights()["model"].values()]
 
     def _weights(self) -> dict[str, dict[str, Tensor]]:
         """Frozen ones come from the model that the run started with."""

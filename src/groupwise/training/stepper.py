@@ -13,6 +13,7 @@ from groupwise.training.config import TrainConfig
 from groupwise.training.learner import Learner
 from groupwise.training.position import Metrics, Pending, Position, random_state
 from groupwise.training.sampled import SampledBatches
+from groupwise.training.stalls import StallGuard
 from groupwise.training.stored import StoredBatches
 from groupwise.types import Scores
 
@@ -26,6 +27,7 @@ class Stepper:
     batches: SampledBatches | StoredBatches
     learner: Learner
     position: Position = field(default_factory=Position, kw_only=True)
+    stalls: StallGuard = field(default_factory=StallGuard, kw_only=True)
 
     @property
     def device(self) -> torch.device:
@@ -33,6 +35,7 @@ class Stepper:
 
     def advance(self, record: Record) -> bool:
         """Leaves the step's metrics in `position.unlogged`, unless the data has run out. `record` gets a new batch."""
+        self.stalls.check()
         position, started = self.position, perf_counter()
         times = {"time/sampling": 0.0, "time/rewards": 0.0} | ({} if position.pending else self._collect(record))
         if position.pending is None:
@@ -60,6 +63,7 @@ class Stepper:
         metrics = collected.consume() | {"num_tokens": position.tokens}
         position.pending = Pending(batch, updates, metrics, scores.metrics, supervised=not scores.by_reward)
         position.random = random_state(self.device)
+        self.stalls.add_batch(collected, batch)
         record(collected, batch)
         self.batches.look_ahead(position.step)
         return collected.times
@@ -67,6 +71,7 @@ class Stepper:
     def _update(self, pending: Pending, started: float, times: Metrics) -> None:
         position, batch, rows = self.position, pending.batch, pending.updates[0]
         about_update = self.learner.update(batch, rows, position.step + 1)
+        self.stalls.add_update(len(rows), about_update.get("grad_norm", 0))
         position.step += 1
         del pending.updates[0]
         position.pending = pending if pending.updates else None

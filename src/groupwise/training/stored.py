@@ -1,13 +1,17 @@
 """Batches of stored conversations, which need no sampling."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
 from groupwise.data import pictures
+from groupwise.data.checksums import digest
 from groupwise.data.conversations import Conversation, conversations_in
 from groupwise.data.feed import checksum, epochs
+from groupwise.data.labels import differing, is_named_like_a_score
 from groupwise.data.messages import is_chat, tidied
 from groupwise.data.rows import is_stream, source_rows
 from groupwise.data.source import sources_of
@@ -18,8 +22,6 @@ from groupwise.training.batch import Collected
 from groupwise.training.config import TrainConfig
 from groupwise.training.task import Task
 from groupwise.types import Scores, find_column
-
-_NOT_REWARDS = ("rewards", "score", "label", "rating")
 
 
 class StoredBatches:
@@ -41,6 +43,11 @@ class StoredBatches:
     @property
     def position(self) -> dict[str, int | None]:
         return {"taken": self._taken, "checksum": self._checksum, "size": len(self.groups)}
+
+    @cached_property
+    def checksums(self) -> dict[str, str]:
+        examples = [[(each.example.token_ids, each.example.trained) for each in group] for group in self.groups]
+        return {"conversations": digest(examples), "rewards": digest([each.rewards for each in self.conversations])}
 
     def skip(self, groups: int) -> None:
         self._consume(islice(self._endless, groups))
@@ -80,7 +87,13 @@ class StoredBatches:
             raise GroupwiseError("sampler_correction_mode needs log-probs, which only saved rollouts have. Remove it.")
         if self._config.per_turn_advantages and not any(r is not None for each in examples for r in each.turn_rewards):
             raise GroupwiseError("per_turn_advantages needs saved rollouts of an environment that rewards turns.")
+        if objective.mask_truncated_completions and all(each.truncated for each in examples):
+            raise GroupwiseError(
+                "Every conversation was cut off when it was sampled, and would be masked. Set the objective's "
+                "mask_truncated_completions to False."
+            )
         if not self.names:
+            _check_labels(self.conversations)
             if objective.use_kl_in_reward:
                 raise GroupwiseError("use_kl_in_reward needs rewards, and these conversations have none. Remove it.")
             return
@@ -100,16 +113,12 @@ class StoredBatches:
 
 
 def _read(data: Any, task: Task, objective: Objective, config: TrainConfig) -> Iterator[Conversation]:
-    doubted = templated = False
+    templated = False
     for source in sources_of(data):
         if is_stream(rows := source.opened()) or source.weight != 1:
             raise GroupwiseError("conversations are read whole and grouped, so they take no stream and no weight.")
         for label, row in source_rows(source, rows, [*task.encode.columns, "completion"], "conversations"):
             _refuse_pictures(label, row, task)
-            unread = [name for name in _NOT_REWARDS if find_column(row, name) and not find_column(row, "reward")]
-            if unread and not doubted:
-                doubted = True
-                warn(f"{label} has {unread[0]!r}, which is not read. If that is its reward, name it 'reward'.")
             if row.get("reward_weights") and objective.reward_weights is None:
                 raise GroupwiseError(
                     f"{label} was sampled with reward_weights={row['reward_weights']}. Give the objective these, or "
@@ -121,9 +130,28 @@ def _read(data: Any, task: Task, objective: Objective, config: TrainConfig) -> I
         config.refuse_changed(["prompt_template"], unless="a 'completion' column")
 
 
+def _check_labels(conversations: list[Conversation]) -> None:
+    """Supervised steps make every completion likelier, also one that a column marks as bad."""
+    by_prompt: defaultdict[Hashable, list[Conversation]] = defaultdict(list)
+    for each in conversations:
+        for prompt in {each.group, each.example.token_ids[: each.example.trained[0]]}:  # episodes may part earlier
+            by_prompt[prompt].append(each)
+    for rivals in by_prompt.values():
+        name = next(differing(each.labels for each in rivals), None)
+        if name is not None and len({each.example.token_ids for each in rivals}) > 1:
+            raise GroupwiseError(
+                f"The completions of the prompt of {rivals[0].source} differ in {name!r}, which is not read, so bad "
+                "ones would be learnt as well as good ones. If it is their reward, name it 'reward', as with "
+                f"Source(data, rename={{{name!r}: 'reward'}}). Otherwise remove the bad rows, or that column."
+            )
+    if name := next(filter(is_named_like_a_score, (name for each in conversations for name in each.labels)), None):
+        warn(f"The data has {name!r}, which is not read, so all its conversations are learnt. Remove any that are bad.")
+
+
 def _refuse_pictures(label: str, row: Mapping[str, Any], task: Task) -> None:
     chats = [tidied(label, cell) for cell in row.values() if is_chat(cell)]
-    if any(map(pictures.in_parts, chats)) or (task.encode.sight and pictures.in_columns(label, row)):
+    listed = task.encode.sight and pictures.in_columns(label, row)
+    if any(map(pictures.in_parts, chats)) or listed or pictures.unseen_columns(row, by_a_vision_model=False):
         raise GroupwiseError(f"{label} has a picture, and stored conversations must be text. Train on it as data.")
 
 

@@ -13,6 +13,7 @@ from groupwise.policy.loading import ModelSource
 from groupwise.policy.vision import placeholder_ids
 from groupwise.rewards.scoring import Scorer, TrainerState
 from groupwise.sampling.draft import Draft, StopRule
+from groupwise.sampling.environment import reset_names
 from groupwise.sampling.episode import Agent
 from groupwise.sampling.episodes import Episodes
 from groupwise.sampling.settings import SamplingSettings
@@ -42,6 +43,7 @@ class Task:
             toolbox.schemas,
             prompt_optional=environment is not None and config.prompt_column == "prompt",
             sight=source.processor and Sight(source.processor, placeholder_ids(source.config)),
+            is_read=lambda column: scorer.names_column(column) or reset_names(environment, column),
         )
         self.agent = None
         if episodic:
@@ -53,9 +55,12 @@ class Task:
                 environment,
                 most_episodes,
                 source.context_length,
+                stops_on_error=config.on_reward_error == "stop",
             )
 
-    def feed(self, data: Any, settings: SamplingSettings, shuffle: bool | None) -> Feed:
+    def feed(
+        self, data: Any, settings: SamplingSettings, shuffle: bool | None, too_long: list[Prompt] | None = None
+    ) -> Feed:
         if unknown := [token for token in settings.stop_token_ids if token >= self.vocabulary]:
             raise GroupwiseError(f"stop_token_ids has {unknown[0]}, but the model's ids end at {self.vocabulary - 1}.")
         if self.agent is None:
@@ -75,7 +80,16 @@ class Task:
             self.scorer.check_columns(prompt)
             self.check_tokens(prompt.source, prompt.token_ids)
 
-        return Feed(data, self.encode, check, max_prompt_length=limit, shuffle=shuffle, seed=self._config.seed)
+        return Feed(
+            data,
+            self.encode,
+            check,
+            max_prompt_length=limit,
+            shuffle=shuffle,
+            seed=self._config.seed,
+            is_read=self.scorer.reads,
+            too_long=too_long,
+        )
 
     def check_tokens(self, source: str, token_ids: tuple[int, ...]) -> None:
         if (largest := max(token_ids, default=0)) >= self.vocabulary:

@@ -31,11 +31,13 @@ from groupwise.training.optimizer import Optimizer, checked_maker
 from groupwise.training.player import Player
 from groupwise.training.position import Metrics
 from groupwise.training.ranks import Ranks
+from groupwise.training.resume_checks import AnotherRun, skip_ahead
 from groupwise.training.sampled import SampledBatches
 from groupwise.training.samplers import OwnSampler, ServerSampler
 from groupwise.training.server_setup import checked_server
 from groupwise.training.server_weights import ServerWeights
-from groupwise.training.snapshot import Snapshots, check_start, skip_ahead
+from groupwise.training.signals import uninterrupted
+from groupwise.training.snapshot import Snapshots
 from groupwise.training.stored import StoredBatches
 from groupwise.training.task import Task
 from groupwise.types import Group, Scores
@@ -117,7 +119,9 @@ class Trainer:
         setup.warn_of_doubtful_settings(config)
         if keeper and keeper.resumed:
             saved = keeper.resumed.read("run")
-            skip_ahead(rows, saved["data"], keeper.path)
+            if difference := skip_ahead(rows, saved):
+                raise AnotherRun.in_folder(keeper.path, f"on other data: {difference}")
+        held_out = {"checksum": evaluation.checksum, "after": 0} if keeper and evaluation else None
 
         progress = Progress(config.steps, shown=config.progress and ranks.leads)
         shows_pictures = conversations is None and rows.shows_pictures
@@ -125,7 +129,7 @@ class Trainer:
             task, other, device, ranks, objective, config, shows_pictures, progress.say
         )
         self.model, self.tokenizer = spread.model, source.tokenizer
-        self._spread, self._saved_beside = spread, source.processor or source.tokenizer
+        self._spread, self._source = spread, source
         budget = TokenBudget(spread.policy, config.token_budget, ranks.size if config.fsdp else 1)
         learner = Learner(spread, frozen, objective, Optimizer(self.model, config, make_optimizer), config, budget)
         sampler = (
@@ -142,7 +146,7 @@ class Trainer:
             player,
             evaluation,
             keeper,
-            Snapshots(spread, learner, budget, config, rows, start, keeps_reference=other is None),
+            Snapshots(spread, learner, budget, config, rows, start, keeps_reference=other is None, held_out=held_out),
             Watch(recipe, largest_gap(spread.policy, server, config) if conversations is None else None),
             trackers,
             progress,
@@ -150,7 +154,6 @@ class Trainer:
         )
         progress.say(describe(task, spread.policy, rows, config, budget.tokens, ranks.size))
         if keeper and keeper.resumed:
-            check_start(saved["start"], start, keeper.path, loaded=source.is_loaded)
             self._loop.resume(saved)
 
     @property
@@ -167,14 +170,15 @@ class Trainer:
         data: Any,
         *,
         samples: int = 1,
-        threshold: float = 1.0,
+        threshold: float | None = None,
         success_reward: str | None = None,
         vote: Callable[[str], Hashable] | None = None,
         **sampling: Any,
     ) -> Metrics:
         """Mean rewards, pass@k and majority vote on `data`, with intervals. Training is the same with or without it.
 
-        A completion succeeds when its total reward, or the one that `success_reward` names, reaches `threshold`.
+        A completion succeeds when the reward that `success_reward` names, or else its total, reaches `threshold` (1).
+        With neither given, the one built-in correctness reward decides, or else each of several gets its own figures.
         `vote` gives the answer that a completion votes for.
         `sampling` overrides the config's sampler options; `temperature=0` is greedy.
         """
@@ -195,18 +199,19 @@ class Trainer:
     def save(self, folder: str | os.PathLike[str], *, merge: bool = False, step: int | str | None = None) -> None:
         """Write the model and its tokenizer, for `from_pretrained`. An adapter is saved alone, unless merged.
 
+        The folder holds its old model or the new one whatever happens, and its other files are left alone.
         `step` is that of a checkpoint, or "best", to write its weights instead of the current ones.
         """
         loop = self._loop
         if step is not None and loop.keeper is None:
             raise GroupwiseError("step names a checkpoint, and a run without output_dir has none. Remove it.")
         chosen = None if step is None or loop.keeper is None else loop.keeper.named(step, self.history)
-        with loop.snapshots.weights_of(chosen) if chosen else nullcontext(), self._spread.whole_model() as model:
-            if self._ranks.leads:
-                save_model(model, self._saved_beside, Path(folder).expanduser(), merge=merge)
+        weights = loop.snapshots.weights_of(chosen) if chosen else nullcontext()
+        with uninterrupted(), weights, self._spread.whole_model() as model:
+            self._ranks.lead(lambda: save_model(model, self._source, Path(folder).expanduser(), merge=merge))
 
     def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:
         player = self._loop.player
         with player.sampler.in_use():
             evaluation = Evaluation(player.task, self.config, data, samples=samples, **sampling)
-            return evaluation.answers(player, self._loop.position.step)
+            return evaluation.answers(player, self._loop.position.step)[:2]

@@ -15,7 +15,7 @@ from peft import LoraConfig, PeftModel
 from transformers import AutoModelForCausalLM, EarlyStoppingCallback, TrainerCallback
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from groupwise import GroupwiseError
+from groupwise import GroupwiseError, GroupwiseWarning
 from tests.compat.trl.sides import (
     both_write,
     call,
@@ -32,6 +32,7 @@ from tests.runs import noisy
 from tests.servers import saved, serving
 from tests.tiny import ID, rows, tiny_model, tiny_tokenizer, weights
 from tests.tiny_vision import picture, tiny_vision_model
+from tests.training.test_adapters import logps
 
 HELD_OUT = Dataset.from_list(rows(2))
 
@@ -380,3 +381,71 @@ def test_what_would_silently_do_nothing_is_refused(tiny):
         trainer.train(True)
     with pytest.raises(ZeroDivisionError):
         trainer.train()
+
+
+def test_a_language_model_is_refused_as_a_reward_model(tiny):
+    for given, message in [(tiny, "scores would be random"), (AutoModelForCausalLM.from_pretrained(tiny), "no scores")]:
+        with pytest.raises(GroupwiseError, match=message):
+            trainer_of(ours, tiny, given)
+
+
+def test_pictures_are_refused_with_a_text_model_unless_a_reward_names_them(tiny):
+    data = [row | {"image": picture(0)} for row in rows()]
+    with pytest.raises(GroupwiseError, match="would not be shown"):
+        trainer_of(ours, tiny, train_dataset=data)
+    trained(ours, tiny, lambda image, completion_ids, **_: spread(completion_ids), train_dataset=data)
+
+
+def test_each_reward_gets_its_own_copy(tiny):
+    def pops(tests, prompts, **_):
+        return [each.pop() for each in tests]
+
+    trainer = trainer_of(ours, tiny, [pops, pops], train_dataset=[row | {"tests": [1, 2]} for row in rows()])
+    trainer.train()
+    assert column(trainer, "reward") == [4, 4]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_run_that_learns_nothing_stops_with_a_checkpoint(tiny):
+    trainer = trainer_of(ours, tiny, lambda prompts, **_: [None] * len(prompts), max_steps=99, save_strategy="steps")
+    with pytest.raises(GroupwiseError, match="last 200 completions were all unscored"):
+        trainer.train()
+    assert Path("out/checkpoint-25/groupwise").is_dir()
+
+
+def test_held_out_prompts_that_are_too_long_count_as_failures(tiny):
+    trainer = trainer_of(ours, tiny, lambda prompts, **_: [1.0] * len(prompts), rollout_func=None)
+    with pytest.warns(GroupwiseWarning, match="count as failures"):
+        assert trainer.evaluate([{"prompt": "a"}] + [{"prompt": "c" * 600}] * 3)["eval_reward"] == 0.25
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"weight_decay": 0.1}, "optimizer's weight_decay is"),
+        ({"train_dataset": rows()[::-1]}, "other data: .*its prompts.* ignore_data_skip"),
+        ({"train_dataset": [row | {"number": 0} for row in rows()]}, "differs in its column 'number'"),
+    ],
+)
+def test_a_checkpoint_of_another_run_is_refused(tiny, change, message):
+    trained(ours, tiny, save_strategy="steps")
+    with pytest.raises(GroupwiseError, match=message):
+        trainer_of(ours, tiny, max_steps=3, **change).train(resume_from_checkpoint=True)
+
+
+def test_a_pissa_adapter_is_saved_for_its_original_base_and_the_best_is_loaded_again(tiny):
+    best = {"eval_strategy": "steps", "eval_steps": 1, "save_strategy": "steps", "save_steps": 1}
+    best |= {"load_best_model_at_end": True, "metric_for_best_model": "eval_reward", "eval_dataset": HELD_OUT}
+    trainer, _ = trained(ours, tiny, peft_config=LoraConfig(r=2, init_lora_weights="pissa_niter_1"), **best)
+    first, second = (logps(AutoModelForCausalLM.from_pretrained(f"out/checkpoint-{step}")) for step in (1, 2))
+    torch.testing.assert_close(logps(trainer.model), first, atol=1e-5, rtol=0)
+    assert not torch.allclose(first, second, atol=1e-4)
+
+
+def test_a_users_readme_is_not_replaced_by_a_model_card(tiny):
+    trainer = trainer_of(ours, tiny)
+    Path("out").mkdir(exist_ok=True)
+    Path("out/README.md").write_text("mine")
+    with pytest.warns(GroupwiseWarning, match="stays in place"):
+        trainer.create_model_card()
+    assert Path("out/README.md").read_text() == "mine"

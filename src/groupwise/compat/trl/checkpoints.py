@@ -5,38 +5,41 @@ import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from shutil import move
 from typing import Any
 
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
+from groupwise.compat.trl import saving
 from groupwise.compat.trl.run import Run
 from groupwise.errors import GroupwiseError
-from groupwise.reporting.files import remove_folder
+from groupwise.files import remove_folder
 from groupwise.training.checkpoint import Checkpoint
 from groupwise.training.position import random_state, set_random_state
-from groupwise.training.snapshot import skip_ahead
+from groupwise.training.resume_checks import optimizer_differences, skip_ahead
+from groupwise.training.signals import uninterrupted
 
 _STATE, _OWN = "trainer_state.json", "groupwise"
 
 
 def write(trainer: Any, run: Run, folder: Path) -> None:
-    """Under another name until it is complete."""
-    ranks, unfinished = run.ranks, folder.with_name(f"_writing-{folder.name}")  # the hub is not sent such names
-    ranks.lead(partial(remove_folder, unfinished))
-    ranks.each(partial(trainer.save_model, str(unfinished), _internal_call=True), stoppable=False)
-    if not trainer.args.save_only_model:
-        position = replace(run.stepper.position, unlogged=None, random=random_state(run.device))
-        Checkpoint(unfinished / _OWN, ranks).write(run.snapshots.parts(position, {}))
+    """All ranks write groupwise's state. The first then saves the model, and the rest appears together with that."""
+    ranks, state = run.ranks, folder.with_name("_writing-state")  # the hub is not sent such names
 
-    def finish() -> None:
+    def add_the_rest(new: Path) -> None:
         exportable = [each for each in trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
         trainer.state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
-        trainer.state.save_to_json(str(unfinished / _STATE))
-        remove_folder(folder)
-        unfinished.rename(folder)
+        trainer.state.save_to_json(str(new / _STATE))
+        if state.exists():
+            move(state, new / _OWN)
 
-    ranks.lead(finish)
+    with uninterrupted():
+        ranks.lead(partial(remove_folder, state))
+        if not trainer.args.save_only_model:
+            position = replace(run.stepper.position, unlogged=None, random=random_state(run.device))
+            Checkpoint(state, ranks).write(run.snapshots.parts(position, {}))
+        ranks.lead(partial(saving.save, trainer, folder, add_the_rest))
 
 
 def restore(trainer: Any, run: Run, given: Any) -> TrainerState:
@@ -57,8 +60,13 @@ def restore(trainer: Any, run: Run, given: Any) -> TrainerState:
         raise GroupwiseError(
             f"{folder} is of other frozen weights, those of {saved['start']['name']!r}. Use that model."
         )
-    if not trainer.args.ignore_data_skip:
-        skip_ahead(run.feed, saved["data"], folder)
+    if not trainer.args.ignore_data_skip and (difference := skip_ahead(run.feed, saved)):
+        raise GroupwiseError(f"{folder} is of other data: {difference}. To go on with this, set ignore_data_skip.")
+    other = optimizer_differences(checkpoint, saved, run.learner.optimizer)
+    if changed := [text for name, text in other.items() if name != "initial_lr"]:  # the rate follows the config
+        raise GroupwiseError(
+            f"{folder} is of another run: {'; '.join(changed)}. Set that back, or pass it as the model."
+        )
     rates = _wind(trainer.lr_scheduler, saved["position"]["step"])
     run.stepper.position, _ = run.snapshots.restore(checkpoint, saved)
     for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
@@ -83,7 +91,7 @@ def _newest(output_dir: Path) -> Path:
 
 
 def _all_in(output_dir: Path) -> list[Path]:
-    folders = (file.parent for file in output_dir.glob(f"checkpoint-*/{_STATE}"))
+    folders = (file.parent for file in output_dir.glob(f"checkpoint-*/{_STATE}") if file.exists())
     return [folder for folder in folders if re.fullmatch(r"checkpoint-\d+", folder.name)]
 
 

@@ -1,17 +1,36 @@
 """`GRPOConfig`: TRL's fields and defaults, and its batch arithmetic. fields.py says what becomes of each."""
 
+import re
+from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 
 from transformers import TrainingArguments
 from transformers.utils import is_torch_bf16_gpu_available
 
-from groupwise.checks import whole
+from groupwise.checks import address, whole
 from groupwise.compat.trl.fields import refuse_unsupported
 from groupwise.errors import GroupwiseError, optional_package
+from groupwise.redaction import Url, keep_secret, redacted
+
+_SECRET_FIELD = re.compile(r"^(?:hub_|hf_|use_auth_)?token$|api_key$|secret$|password$", re.IGNORECASE)
 
 
-@dataclass(repr=False)  # the inherited one hides the hub token
+def _without_secrets(values: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A copy of some arguments, with tokens and keys left out and passwords hidden, at any depth."""
+
+    def cleaned(name: Any, value: Any) -> Any:
+        if isinstance(value, dict):
+            return _without_secrets(value)
+        if type(value) not in (str, Url):
+            return value
+        return None if _SECRET_FIELD.search(str(name)) else redacted(str(value))
+
+    return {name: cleaned(name, value) for name, value in values.items()}
+
+
+@dataclass(repr=False)
 class GRPOConfig(TrainingArguments):
     """Sizes count completions, not prompts. docs/trl-fields.md lists what each field does here."""
 
@@ -118,17 +137,37 @@ class GRPOConfig(TrainingArguments):
 
     def __post_init__(self) -> None:
         optional_package("accelerate", "trl")
+        keep_secret(self.hub_token)
+        if self.vllm_server_base_url:
+            self.vllm_server_base_url = address("vllm_server_base_url", self.vllm_server_base_url)
         refuse_unsupported(self)  # first, since transformers acts on some of them at once
         if self.bf16 is None:
             self.bf16 = not (self.fp16 or self.use_cpu) and is_torch_bf16_gpu_available()
         if getattr(self, "activation_checkpointing", False) is None:  # or transformers warns of the default's old name
             self.activation_checkpointing = self.gradient_checkpointing
         super().__post_init__()
+        if isinstance(self.model_init_kwargs, dict) and isinstance(token := self.model_init_kwargs.get("token"), str):
+            keep_secret(token)
         if isinstance(self.scale_rewards, bool):
             self.scale_rewards = "group" if self.scale_rewards else "none"
         if self.vllm_importance_sampling_cap is not None:
             self.vllm_importance_sampling_clip_max = self.vllm_importance_sampling_cap
         self._size_the_generation()
+
+    def __str__(self) -> str:
+        return TrainingArguments.__str__(self._publishable())
+
+    __repr__ = __str__
+
+    def _publishable(self) -> "GRPOConfig":
+        """A copy without tokens and passwords."""
+        clean = copy(self)
+        vars(clean).update(_without_secrets(vars(self)))
+        return clean
+
+    def to_dict(self) -> dict[str, Any]:
+        """What trackers are given."""
+        return _without_secrets(super().to_dict())
 
     def _size_the_generation(self) -> None:
         positive, size = whole(at_least=1), self.generation_batch_size

@@ -4,18 +4,18 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from copy import deepcopy
 from dataclasses import dataclass, replace
 from typing import Any
 
-from groupwise.calling import Worker, name_of
+from groupwise.calling import Worker, name_of, own_copy
 from groupwise.compat.trl.rows import Encoder
 from groupwise.data.dialogue import ChatDialogue
 from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError
+from groupwise.redaction import redacted
 from groupwise.sampling.draft import Draft
 from groupwise.sampling.episode import Agent, Episode, Reply
-from groupwise.sampling.tools import Toolbox
+from groupwise.sampling.tools import Toolbox, outcomes_of
 from groupwise.types import Message, Prompt, Rollout
 
 _NOT_TOOLS = ("reset", "get_reward")
@@ -38,6 +38,7 @@ class Environments:
                 raise GroupwiseError(f"An environment needs a reset method, and {type(sample).__name__} has none.")
         self.toolboxes = {name: Toolbox(self.tools_of(sample)) for name, sample in samples.items()}
         self.rewarding = list({type(each): None for each in samples.values() if hasattr(each, "get_reward")})
+        self.samples = list(samples.values()) if self.given else []
         self.episodic = self.given or bool(self._tools)
 
     def tools_of(self, instance: Any) -> list[Callable[..., Any]]:
@@ -91,7 +92,7 @@ class Stage:
         arguments = {key: value for key, value in row.items() if name is None or key != "environment"}
         if prompt.content == [{"role": "user", "content": ""}] and not _names_prompt(instance.reset):
             del arguments["prompt"]  # it stands in for a missing one
-        if not self.environments.given or (observation := instance.reset(**deepcopy(arguments))) is None:
+        if not self.environments.given or (observation := instance.reset(**own_copy(arguments))) is None:
             return instance, prompt
         text = _as_text(observation, f"{type(instance).__name__}.reset")
         if isinstance(prompt.content, str):
@@ -158,9 +159,11 @@ class TrlEpisode(Episode):
             try:
                 if name not in tools:
                     raise LookupError(f"Tool {name} not found.")
-                result = self._worker.call(tools[name], **call["function"]["arguments"])
+                result = self._worker.call(tools[name], **own_copy(call["function"]["arguments"]))
+                reply.tool_outcomes += outcomes_of(name)
             except Exception as error:
-                result, reply.tool_failures = {"error": str(error)}, reply.tool_failures + 1
+                reply.tool_outcomes += outcomes_of(name, error) if name in tools else ()
+                result, reply.tool_failures = {"error": redacted(str(error))}, reply.tool_failures + 1
             content = _as_text(result, f"The tool {name}")
             reply.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": content})
         return reply

@@ -9,10 +9,12 @@ from typing import Any
 from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from groupwise.compat.trl import checkpoints, logs
+from groupwise.compat.trl import checkpoints, logs, saving
 from groupwise.compat.trl.run import Run
-from groupwise.reporting.files import remove_folder
+from groupwise.files import remove_folder
+from groupwise.redaction import command_line_redacted
 from groupwise.training.batch import Batch, Collected
+from groupwise.training.stalls import Stalled
 
 
 class Flow:
@@ -34,7 +36,8 @@ class Flow:
 
     def train(self) -> TrainOutput:
         started, state, per_epoch = time(), self._state, self._run.shape.steps_per_epoch
-        self._event("on_train_begin")
+        with command_line_redacted():
+            self._event("on_train_begin")
         if self._args.eval_on_start:
             self._trainer.evaluate()
         first, done = divmod(state.global_step, per_epoch)
@@ -57,6 +60,7 @@ class Flow:
             self._state.epoch = epoch + done / per_epoch
             self._event("on_step_end")
             self._act()
+            self._stop_if_stalled()
             if trainer.control.should_training_stop:
                 return
             if trainer.control.should_epoch_stop:
@@ -84,6 +88,14 @@ class Flow:
             self._window.set("num_tokens", self._state.num_input_tokens_seen)
             self._new_batch = None
         return True
+
+    def _stop_if_stalled(self) -> None:
+        try:
+            self._run.stepper.stalls.check()
+        except Stalled:
+            if self._args.save_strategy != "no":
+                self._save()
+            raise
 
     def _record(self, collected: Collected, batch: Batch) -> None:
         self._new_batch = collected
@@ -115,8 +127,7 @@ class Flow:
             state.best_model_checkpoint = str(folder)
         checkpoints.write(trainer, self._run, folder)
         if self._args.push_to_hub:
-            trainer.create_model_card()
-            trainer._push_from_checkpoint(str(folder))
+            saving.push(trainer, folder)
         limit, best = self._args.save_total_limit, state.best_model_checkpoint
         self._run.ranks.lead(lambda: checkpoints.keep_newest(output_dir, limit, best))
 

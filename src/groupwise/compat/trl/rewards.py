@@ -8,6 +8,7 @@ from typing import Any
 
 from groupwise.checks import number, whole
 from groupwise.errors import optional_package
+from groupwise.rewards.function import correctness
 
 __all__ = [
     "accuracy_reward",
@@ -26,12 +27,14 @@ Verdict = tuple[float | None, str, str]  # with how the solution and the answer 
 _PARSING_SECONDS, _COMPARING_SECONDS = 10, 5
 
 
+@correctness
 def accuracy_reward(completions: Chats, solution: Sequence[str], log_extra: LogExtra = None, **kwargs: Any) -> Rewards:
     """1 if the marked answer equals `solution` as mathematics. None if the solution cannot be read."""
     verdicts = [_verdict(chat[0]["content"], gold) for chat, gold in zip(completions, solution, strict=True)]
     return _reported(verdicts, solution, log_extra)
 
 
+@correctness
 def reasoning_accuracy_reward(
     completions: Chats,
     solution: Sequence[str],

@@ -81,6 +81,7 @@ class Encoder:
         if self._unread:
             if self._any.sight and pictures.in_columns(source, row):
                 raise GroupwiseError(f"{source} has a picture, which rollout_func cannot hand on. Remove one of them.")
+            self._any.refuse_unseen_pictures(source, row)
             return Prompt(source, row.pop("prompt"), (), row)
         encode = self._encoders[self.environment_of(source, row)]
         return (self._plain if encode.is_plain(row["prompt"]) else encode)(source, row, folder)

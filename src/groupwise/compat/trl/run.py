@@ -16,11 +16,14 @@ from groupwise.compat.trl.scoring import TrlScorer, environment_reward
 from groupwise.compat.trl.settings import Shape, objective_of, train_config
 from groupwise.data.masking import rollout_example
 from groupwise.errors import GroupwiseError
+from groupwise.objective.advantages import compute_advantages
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.loading import ModelSource
 from groupwise.reporting.progress import Progress
 from groupwise.sampling.tools import Toolbox
 from groupwise.training.batch import Batch
+from groupwise.training.evaluation import warn_of_long_prompts
+from groupwise.training.held_out import with_failures_scored
 from groupwise.training.learner import Learner
 from groupwise.training.models import loaded_models
 from groupwise.training.optimizer import Optimizer
@@ -34,7 +37,7 @@ from groupwise.training.server_weights import ServerWeights
 from groupwise.training.snapshot import Snapshots
 from groupwise.training.stepper import Stepper
 from groupwise.training.task import Task
-from groupwise.types import Group, Scores
+from groupwise.types import Group, Prompt, Scores
 
 
 class _Learner(Learner):
@@ -58,7 +61,9 @@ class Run:
     ) -> None:
         self.source, self._environments, self._rollout_func = source, environments, rollout_func
         self._functions = len(rewards)
-        self.scorer = TrlScorer([*rewards, *map(environment_reward, environments.rewarding)], state)
+        self.scorer = TrlScorer(
+            [*rewards, *map(environment_reward, environments.rewarding)], state, environments.samples
+        )
         if not self.scorer.names:
             raise GroupwiseError("There is no reward. Give reward_funcs, or an environment with a get_reward method.")
         self.device = device_of(args)
@@ -107,7 +112,8 @@ class Run:
         """A generation's worth of completions at a time. Training is the same with or without it."""
         config, player, size = self.config, self.player, self._args.num_generations_eval or self.config.group_size
         rows = held_out_rows(checked_dataset("eval_dataset", dataset), self._args)
-        prompts, parts, losses = self._task.feed(rows, config, False).one_pass, list[ScoredGroups](), []
+        parts, losses, too_long = list[ScoredGroups](), [], list[Prompt]()
+        prompts = self._task.feed(rows, config, False, too_long).one_pass
         with random_state_kept(self.device):
             while some := list(islice(prompts, max(config.prompts_per_batch * config.group_size // size, 1))):
                 groups = player.sample(some, size, config, f"{config.seed}/evaluation+{len(parts)}", step)
@@ -126,6 +132,12 @@ class Run:
         every = ScoredGroups.joined(parts)
         metrics = {name: fmean(each[name] for each in losses) for name in losses[0]}
         metrics |= every.weighed(self.objective.reward_weights).metrics | player.metrics(every.groups, every.scores)
+        if too_long:
+            warn_of_long_prompts(too_long)
+            scores, failed = with_failures_scored(every.scores, len(too_long) * size, self.objective.reward_weights)
+            group_ids, names = [row // size for row in range(len(failed))], list(scores.by_reward)
+            weights = self.objective.reward_weights
+            metrics |= compute_advantages(scores.rows(), group_ids, names=names, reward_weights=weights).metrics
         return metrics, every.scores
 
     def _plan(self, args: Any, dataset: Any) -> None:

@@ -5,20 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoTokenizer
 
-from groupwise.calling import name_of
+from groupwise.calling import name_of, own_copy
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.function import Pair, RewardFunction
+from groupwise.rewards.model import loaded_classifier, refuse_a_language_model
 from groupwise.rewards.scoring import Scorer
+from groupwise.sampling.environment import reset_names
 from groupwise.types import Prompt
 
 _CLASSIFIED_AT_ONCE = 16
 
 
 class TrlScorer(Scorer):
-    def __init__(self, named: Sequence[tuple[str, Callable[..., Any]]], state: Callable[[], Any]) -> None:
+    def __init__(
+        self, named: Sequence[tuple[str, Callable[..., Any]]], state: Callable[[], Any], environments: Sequence[Any]
+    ) -> None:
         super().__init__([])
+        self.environments = environments  # one of each kind
         self.rows: list[dict[str, Any]] = []  # the arguments for each completion that this rank is about to score
         self.state = state
         for stem, function in named:
@@ -27,6 +32,12 @@ class TrlScorer(Scorer):
 
     def check_columns(self, prompt: Prompt) -> None:
         """A function says what it lacks when it is called."""
+
+    def names_column(self, column: str) -> bool:
+        return super().names_column(column) or any(reset_names(each, column) for each in self.environments)
+
+    def reads(self, column: str) -> bool:
+        return bool(self.environments) or super().reads(column)
 
     def _failed(self, reward: RewardFunction, error: BaseException) -> NoReturn:
         raise error
@@ -41,13 +52,14 @@ class _Function(RewardFunction):
         self._scorer, self.function, self.name = scorer, function, name
         parameters = inspect.signature(function).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
-        self._only = None if takes_all else set(parameters)
+        self._named, self._takes_everything = list(parameters), takes_all
 
     def calls(self, pairs: Sequence[Pair], extras: Mapping[str, Any]) -> list[dict[str, Any]]:
         rows = self._scorer.rows
         columns = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
         offered = columns | dict(extras) | {"trainer_state": self._scorer.state()}
-        return [{name: value for name, value in offered.items() if self._only is None or name in self._only}]
+        wanted = {name: value for name, value in offered.items() if self._takes_everything or name in self._named}
+        return [wanted | {name: own_copy(wanted[name]) for name in wanted.keys() & columns.keys() - {"environments"}}]
 
     @property
     def _convention(self) -> str:
@@ -88,9 +100,8 @@ class _Classifier:
     def __init__(self, model: Any, tokenizer: Any, args: Any, device: torch.device) -> None:
         loading = {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
         if isinstance(model, str):
-            model = AutoModelForSequenceClassification.from_pretrained(
-                model, **loading | {"num_labels": 1, "device_map": None}
-            )
+            model = loaded_classifier(model, **{"dtype": "auto"} | loading | {"num_labels": 1, "device_map": None})
+        refuse_a_language_model(model)
         if tokenizer is None:
             if not model.name_or_path:
                 raise GroupwiseError("A reward model that was built in memory needs reward_processing_classes.")

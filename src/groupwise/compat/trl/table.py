@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from groupwise.data.pictures import opened
-from groupwise.reporting.progress import printable
+from groupwise.redaction import printable
 from groupwise.reporting.records import plain
 from groupwise.types import Scores
 

@@ -7,11 +7,11 @@ from pathlib import Path, PurePath
 from time import time
 from typing import Any, NoReturn
 
-from huggingface_hub import ModelCardData
+from huggingface_hub import HfApi, ModelCardData
 from transformers import Trainer, enable_full_determinism, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from groupwise.compat.trl import logs
+from groupwise.compat.trl import logs, saving
 from groupwise.compat.trl.config import GRPOConfig
 from groupwise.compat.trl.episodes import Environments
 from groupwise.compat.trl.flow import Flow
@@ -19,7 +19,8 @@ from groupwise.compat.trl.models import model_source
 from groupwise.compat.trl.run import Run, device_of
 from groupwise.compat.trl.scoring import named_rewards
 from groupwise.compat.trl.table import CompletionTable
-from groupwise.errors import GroupwiseError
+from groupwise.errors import GroupwiseError, warn
+from groupwise.files import replace_text
 from groupwise.policy.adapters import is_adapted
 from groupwise.training.batch import Batch
 from groupwise.types import Group, Scores
@@ -89,6 +90,7 @@ class GRPOTrainer(Trainer):
             train_dataset,
         )
         self._completions: CompletionTable | None = None
+        self._hub = HfApi()  # one, so that its uploads take turns
         self._owns_schedule = optimizers[1] is None
         self.reward_func_names = self._run.scorer.names
         super().__init__(
@@ -186,7 +188,7 @@ class GRPOTrainer(Trainer):
     def create_model_card(
         self, model_name: str | None = None, dataset_name: str | None = None, tags: str | list[str] | None = None
     ) -> None:
-        """README.md in `output_dir`."""
+        """Writes README.md in `output_dir`, unless the user has one there."""
         if not self.is_world_process_zero():
             return
         folder, base = Path(self.args.output_dir), self._run.source.name
@@ -204,7 +206,20 @@ class GRPOTrainer(Trainer):
             f"with the `{self.args.loss_type}` loss and these rewards: {', '.join(self.reward_func_names)}."
         )
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "README.md").write_text(f"---\n{about.to_yaml()}\n---\n\n# {name}\n\n{text}\n", encoding="utf-8")
+        card = folder / "README.md"
+        if card.exists() and not any(mark in card.read_bytes() for mark in (b"generated_from_trainer", b"- PEFT ")):
+            return warn(f"{card} was not made by a trainer, so it stays in place of a new model card.")
+        replace_text(card, f"---\n{about.to_yaml()}\n---\n\n# {name}\n\n{text}\n")
+
+    def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
+        """What `save_model` and `push_to_hub` write with."""
+        if self.args.should_save:
+            saving.save(self, Path(output_dir or self.args.output_dir).expanduser())
+
+    def _load_best_model(self) -> None:
+        if self._run.source.initial_lora:
+            return saving.load_first_half(self.model, Path(self.state.best_model_checkpoint))
+        super()._load_best_model()
 
     def _keep_completions(self, groups: Sequence[Group], scores: Scores, batch: Batch) -> None:
         if self.args.log_completions:

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from groupwise.redaction import redacted
+
 _CHUNK_CHARACTERS = 500_000
 # Most of a line, and of the time to parse it. Text cannot match, since its quotes are escaped.
 _LOGPS = re.compile(rb'"logps": \[[^\]]*\], (?="finish_reason"|"policy_versions")')
@@ -78,6 +80,8 @@ def _parts(messages: Iterable[Mapping[str, Any]], turn_rewards: Iterable[float |
     rewards, turn = iter(turn_rewards), 0
     for message in messages:
         part = {"role": str(message["role"]), "text": _content(message.get("content"))}
+        if message["role"] == "tool" and part["text"].startswith(('{"error"', "{'error'")):
+            part["text"] = redacted(part["text"])  # an older run may hold a key here
         if message["role"] == "assistant" and turn_rewards:
             yield part | {"turn": (turn := turn + 1), "reward": next(rewards, None)}
         else:

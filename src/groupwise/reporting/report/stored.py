@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from groupwise.errors import GroupwiseError
+from groupwise.redaction import redacted
 from groupwise.reporting.run_folder import FORMAT_VERSION
 
 T = TypeVar("T")
@@ -26,6 +27,8 @@ class StoredRun:
             if (found := run["format_version"]) != FORMAT_VERSION:
                 raise GroupwiseError(f"{path} holds a run of format {found!r}, which needs a later groupwise.")
             self.versions, self.recipe = dict(run["versions"]), dict(run["recipe"])
+            if url := self.recipe["config"].get("vllm_server_base_url"):  # an older run.json may hold its password
+                self.recipe["config"]["vllm_server_base_url"] = redacted(url)
         except GroupwiseError:
             raise
         except _MALFORMED as error:

@@ -1,0 +1,108 @@
+"""What the commands add around `Trainer.train`: held-out figures before and after, and a saved model."""
+
+import errno
+import os
+import shutil
+import tempfile
+from functools import partial
+from pathlib import Path
+from time import sleep
+from typing import Any
+
+from groupwise.errors import CannotWrite, GroupwiseError, warn
+from groupwise.policy.adapters import has_adapter
+from groupwise.redaction import printable
+from groupwise.reporting.run_folder import FINISHED
+from groupwise.training.signals import held_back
+from groupwise.training.trainer import Trainer
+
+_SECONDS_BETWEEN_ATTEMPTS = 5
+
+
+def train_and_save(trainer: Trainer) -> None:
+    """The model is saved even if an error or a signal ends the run early. A signal waits for that."""
+    folder, loop, config = Path(trainer.config.output_dir or "").expanduser(), trainer._loop, trainer.config
+    steps_before, temporary = loop.position.step, tempfile.gettempdir()  # which cannot be found on a full disk
+    if steps_before < config.steps:
+        trainer._ranks.lead(partial(_prepare, trainer, folder))
+    with held_back(sigterm_too=True):
+        try:
+            trainer.train()
+        except BaseException as error:
+            is_worth_trying = _is_the_only_copy(trainer) or not isinstance(error, CannotWrite)
+            if loop.position.step > steps_before and loop.is_whole_after(error) and is_worth_trying:
+                _save_last(trainer, folder / "model", temporary)
+            raise
+        if trainer.history:
+            _save_last(trainer, folder / "model", temporary)
+            if loop.keeper and loop.keeper.ranks_by_choice and (best := loop.keeper.best(trainer.history)):
+                _save(trainer, folder / "best", best)
+            trainer._ranks.lead((folder / FINISHED).touch)
+
+
+def train_between_evaluations(trainer: Trainer, arguments: dict[str, Any]) -> None:
+    def evaluate(when: str) -> None:
+        result = trainer.evaluate(**arguments)
+        shown = ("pass@1", f"pass@{arguments.get('samples', 1)}")
+        figures = [f"{name} {value:.1%}" for name, value in result.items() if name.endswith(shown)]
+        figures += [f"reward {result['reward']:.3f}"] + [f"{result['failed']:.1%} failed"] * bool(result["failed"])
+        _say(trainer, f"Held out, {when} training: {', '.join(figures)} ({result['prompts']} prompts)")
+
+    if not trainer.history:
+        evaluate("before")
+    train_and_save(trainer)
+    evaluate("after")
+
+
+def _prepare(trainer: Trainer, folder: Path) -> None:
+    """Marks the run as unfinished. Without checkpoints, it checks that the model will fit the disk."""
+    (folder / FINISHED).unlink(missing_ok=True)
+    if trainer.config.save_total_limit:
+        return
+    model, target = trainer.model, (folder / "model").resolve()
+    needed = sum(p.numel() * p.element_size() for p in model.parameters() if p.requires_grad or not has_adapter(model))
+    if needed > (free := shutil.disk_usage(next(filter(Path.exists, (target, *target.parents)))).free):
+        raise GroupwiseError(
+            f"The model takes {needed / 1e6:,.1f} MB, and {folder} has room for {free / 1e6:,.1f}. Without checkpoints "
+            "the run would be lost at its end. Make room, or set another output_dir."
+        )
+
+
+def _is_the_only_copy(trainer: Trainer) -> bool:
+    """Whether the weights in memory are all that will be left of the run."""
+    keeper, config = trainer._loop.keeper, trainer.config
+    is_over = trainer._loop.position.step == config.steps or not config.save_total_limit
+    return keeper is not None and not keeper.shelf.steps and is_over
+
+
+def _save_last(trainer: Trainer, folder: Path, temporary: str) -> None:
+    """If the only copy cannot be written, it goes to the temporary folder. If that is full too, this waits for room."""
+    while True:
+        try:
+            return _save(trainer, folder)
+        except CannotWrite as error:
+            if not _is_the_only_copy(trainer):
+                raise
+            failure = str(error)
+        spare = Path(temporary, f"groupwise-model-{os.urandom(4).hex()}")
+        try:
+            _save(trainer, spare)
+        except CannotWrite:
+            if not any(os.strerror(code) in failure for code in (errno.ENOSPC, errno.EDQUOT)):
+                raise CannotWrite(failure) from None
+        else:
+            raise CannotWrite(f"{failure}. It is in {spare} instead. Move it to a lasting place.")
+        warn(
+            f"Cannot save the model to {folder}, since the disk is full. Make room: this waits for it. Ctrl-C gives up."
+        )
+        trainer._ranks.each(partial(sleep, _SECONDS_BETWEEN_ATTEMPTS))
+
+
+def _save(trainer: Trainer, folder: Path, step: int | None = None) -> None:
+    trainer.save(folder, step=step)
+    _say(trainer, f"Saved the model of step {step or trainer._loop.position.step} to {folder}")
+
+
+def _say(trainer: Trainer, line: str) -> None:
+    if trainer._ranks.leads:
+        print(printable(line), flush=True)

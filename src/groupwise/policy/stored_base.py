@@ -1,0 +1,83 @@
+"""Whether an adapter's base is the model that its name loads. If it is not, the adapter alone would reload wrong."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from transformers import PreTrainedModel
+
+BASE_FOLDER = "adapter_base"  # inside a saved adapter's folder
+
+_BLOCK = 4096
+_TOLERANCE = 1e-5  # of a block's norm: above float32's rounding, and far below bfloat16's
+_WITHOUT_EFFECT = (
+    *("_name_or_path", "transformers_version", "architectures", "dtype", "use_cache", "output_router_logits"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),
+)
+
+
+class _Summary(NamedTuple):
+    config: dict[str, Any]
+    weights: dict[str, Tensor]  # (2, blocks): a random projection of each block of values, and its norm
+
+
+class StoredBase:
+    """The model that `name` loads, kept as a summary that is 2,000 times smaller."""
+
+    def __init__(self, name: str) -> None:
+        self.name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
+        self._summary: _Summary | None = None
+        self._files: object = None
+
+    def remember(self, model: PreTrainedModel) -> None:
+        """Takes `model` for what the name loads, which saves loading it again."""
+        self._summary, self._files = _summary_of(model), self._file_marks()
+
+    def equals(self, base: PreTrainedModel, *, but_biases: bool) -> bool:
+        """`but_biases` leaves out the biases, for an adapter that saves them itself."""
+        if not self.name or Path(self.name).name == BASE_FOLDER:  # the next save to that adapter's folder replaces it
+            return False
+        if self._summary is None or self._files != self._file_marks():
+            try:
+                stored, found = type(base).from_pretrained(self.name, local_files_only=True, output_loading_info=True)
+            except (OSError, ValueError, RuntimeError, SafetensorError):
+                return False
+            if found["missing_keys"] or hasattr(stored, "peft_config"):
+                return False
+            self.remember(stored)
+        ours, theirs = _summary_of(base), self._summary
+        assert theirs is not None
+        if ours.config != theirs.config or ours.weights.keys() != theirs.weights.keys():
+            return False
+        trained = {name for name, p in base.named_parameters() if but_biases and p.requires_grad and "bias" in name}
+        return all(_close(ours.weights[name], theirs.weights[name]) for name in ours.weights.keys() - trained)
+
+    def _file_marks(self) -> object:
+        files = [*Path(self.name).glob("*.safetensors"), *Path(self.name).glob("config.json")]
+        return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()}
+
+
+def _summary_of(model: PreTrainedModel) -> _Summary:
+    signs = torch.randint(2, (_BLOCK,), generator=torch.Generator().manual_seed(0)) * 2.0 - 1
+
+    def projected(values: Tensor) -> Tensor:
+        blocks = torch.nn.functional.pad(values.float(), (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
+        return torch.stack([(blocks * signs.to(blocks.device)).sum(1), blocks.norm(dim=1)]).cpu()
+
+    weights = {
+        name: torch.cat([projected(part) for part in tensor.flatten().split(1024 * _BLOCK)], 1)
+        for name, tensor in model.state_dict().items()
+    }
+    return _Summary(_settings(model.config.to_dict()), weights)
+
+
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    """Those that can change a log-prob."""
+    kept = {name: value for name, value in config.items() if name not in _WITHOUT_EFFECT}
+    return {name: _settings(value) if isinstance(value, dict) else value for name, value in kept.items()}
+
+
+def _close(ours: Tensor, theirs: Tensor) -> bool:
+    return ours.shape == theirs.shape and bool(((ours[0] - theirs[0]).abs() <= _TOLERANCE * theirs[1]).all())

@@ -1,0 +1,77 @@
+"""Refuses a checkpoint of another run, by what a recipe cannot show: the data, the weights and the optimizer.
+
+Each check comes before anything is restored. A checksum that an older checkpoint lacks counts as equal.
+"""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from groupwise.errors import FolderTaken, GroupwiseError
+from groupwise.training.checkpoint import Checkpoint
+from groupwise.training.optimizer import Optimizer, settings_of
+
+# No optimizer changes these as it goes, so they can be read from the state of a checkpoint that lists no settings.
+_FIXED_SETTINGS = ("initial_lr", "betas", "eps", "weight_decay", "momentum", "nesterov", "dampening", "amsgrad")
+
+
+class Data(Protocol):
+    @property
+    def position(self) -> dict[str, int | None]: ...
+
+    @property
+    def checksums(self) -> dict[str, str]: ...
+
+    def skip(self, count: int, /) -> None: ...
+
+
+class AnotherRun(GroupwiseError):
+    """Not a FolderTaken, on which the command would try the next folder with data that has been read."""
+
+    @classmethod
+    def in_folder(cls, folder: Path, which: str) -> "AnotherRun":
+        return cls(str(FolderTaken(folder, which)))
+
+
+def skip_ahead(data: Data, run: Mapping[str, Any]) -> str | None:
+    """Reads the data up to where the checkpoint stood, and says how it differs, if it does. Nothing is sampled."""
+    saved = run["data"]
+    data.skip(saved["taken"])
+    if (ours := data.position)["size"] != saved["size"]:
+        sizes = [each["size"] or "a stream" for each in (saved, ours)]
+        return f"the number of prompts is {sizes[0]} there and {sizes[1]} here"
+    if ours != saved:
+        return "the tokens of its prompts, or their order, differ from this run's"
+    changed = [
+        name for name, value in run.get("data_checksums", {}).items() if data.checksums.get(name, value) != value
+    ]
+    return f"this run's differs in its {' and '.join(changed)}" if changed else None
+
+
+def check_weights(
+    saved: Mapping[str, Any], ours: Mapping[str, Any], folder: Path, is_latest: Callable[[], bool]
+) -> None:
+    """The model must have the run's first weights, or those of the checkpoint if it has been trained in place."""
+    is_first = all(saved.get(key, ours[key]) == ours[key] for key in ("trained", "checksum"))
+    if saved["frozen"] != ours["frozen"] or not (is_first or is_latest()):
+        raise AnotherRun.in_folder(
+            folder,
+            f"that started from other weights, those of {saved['name']!r}, and this model has neither those nor the "
+            "run's latest",
+        )
+    if saved.get("ref_model", ours.get("ref_model")) != ours.get("ref_model"):
+        raise AnotherRun.in_folder(folder, "whose ref_model has other weights than this one")
+
+
+def optimizer_differences(checkpoint: Checkpoint, run: Mapping[str, Any], optimizer: Optimizer) -> dict[str, str]:
+    """By the setting's name. Restoring the optimizer would silently put the checkpoint's settings back."""
+    saved = run.get("optimizer")
+    if saved is None:
+        stored = settings_of(checkpoint.read("optimizer", key="groups"))
+        saved = {name: stored[name] for name in _FIXED_SETTINGS if name in stored}
+    ours = {"class": optimizer.kind, **optimizer.settings}
+    return {
+        name: f"the optimizer's {name.removeprefix('initial_')} is {value!r:.60} there and {ours[name]!r:.60} here"
+        for name, value in saved.items()
+        if ours.get(name, value) != value
+    }

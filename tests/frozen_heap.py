@@ -1,0 +1,5 @@
+"""Importing this hides all that is imported so far from the garbage collector, whose every full pass would walk it."""
+
+import gc
+
+gc.freeze()
