@@ -162,7 +162,7 @@ class GRPOConfig(TrainingArguments):
     def _publishable(self) -> "GRPOConfig":
         """A copy without tokens and passwords."""
         clean = copy(self)
-        vars(clean).update(_without_secrets(vars(self)))
+        clean.__dict__ = _without_secrets(vars(self))
         return clean
 
     def to_dict(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ const KEY_METRICS = {
 };
 const SHARES = new Set(["frac_reward_zero_std", "completions/clipped_ratio", "tools/failure_frequency", "pg_clipfrac"]);
 const OF_ONE_REWARD = /^rewards\/(.*)\/mean$/s;
-const END_OF_AN_INTERVAL = /^eval\/[^/]+\/(low|high)$/;
+const END_OF_AN_INTERVAL = /^eval\/(reward|.*@\d+)\/(low|high)$/;
 
 class Curves {
   constructor(runs, onPoint) {
