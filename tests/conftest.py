@@ -17,6 +17,7 @@ def pytest_collection_finish():
 def ctrl_c_as_in_a_terminal():
     """A script's background jobs ignore SIGINT, and so would every process that the tests start."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -185,12 +185,14 @@ def test_an_older_runs_secrets_are_not_shown():
         ("url: /v1?q=cats&X-Amz-Signature=abc&n=2 (Caused", "url: /v1?q=cats&X-Amz-Signature=***&n=2 (Caused"),
         ("{'Authorization': 'Bearer abcdefgh1'}", "{'Authorization': 'Bearer ***'}"),
         ("('x-api-key', 'abcdefgh1')", "('x-api-key', '***')"),
+        ("host=db password=abc user=me", "host=db password=*** user=me"),
+        ("{'api_key': 'abc'}", "{'api_key': '***'}"),
         ("Incorrect key: sk-from-a-variable", "Incorrect key: ***"),
         *((text, text) for text in ("http://host:80/@me", "https://host/@me?page=2", "KeyError: 'token'", "a@b.c")),
     ],
 )
 def test_what_is_hidden(text, expected, monkeypatch):
-    monkeypatch.setenv("SEARCH_API_KEY", "sk-from-a-variable")
+    monkeypatch.setenv("SEARCH_KEY", "sk-from-a-variable")
     assert redacted(text) == expected
 
 

@@ -16,12 +16,13 @@ _PATTERNS = [
     for pattern in (
         r"(\w://?)(?:[^\s/:@]{0,200}:(?!\d+/)\S{1,2000}|[^\s/]{1,2000})(?=@)",  # a login. pathlib drops a slash
         rf"([?&][\w.-]{{0,40}}{_SECRET_NAME}=)[^\s&#'\")]+",
+        r"""((?:password|api_?key|secret|access_token)(?:=['"]?|['"]: b?['"]))[^\s&;,'")]+""",
         r"(\bBearer )[\w.~+/=-]{8,}",
         r"""(\b(?:authorization|x-[\w-]{0,20}(?:key|token)|api-key)['"]?[:,] b?['"]?(?:Basic |Token )?)"""
         r"[\w.~+/=-]{8,}",
     )
 ]
-_SECRET_VARIABLE = re.compile(r"(?:^|_)(?:API_?KEY|ACCESS_KEY|SECRET(?:_KEY)?|TOKEN|PASSWORD)$", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"(?:_KEY|APIKEY|SECRET|TOKEN|PASSWORD|_PASS)$", re.IGNORECASE)
 _SHORTEST_SECRET = 8  # a shorter one would also match ordinary words
 
 _known: set[str] = set()

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 
 from groupwise import GroupwiseError, Objective
 from groupwise.training.optimizer import Optimizer
@@ -40,6 +41,23 @@ def test_a_loaded_model_must_have_the_first_or_the_latest_weights(tmp_path):
         assert torch.equal(weights(other), before)
     stopped(make, 2, model=trained, output_dir=tmp_path)
     assert len(make(wide(), output_dir=tmp_path).history) == 2
+
+
+def with_a_new_adapter(**settings):
+    return get_peft_model(tiny_model(), LoraConfig(r=2, target_modules=["q_proj", "embed_tokens"], **settings))
+
+
+def with_added_tokens():
+    (model := tiny_model()).resize_token_embeddings(52, mean_resizing=False)
+    return model
+
+
+@pytest.mark.parametrize("built", [with_a_new_adapter, with_added_tokens])
+def test_weights_that_are_drawn_anew_at_each_start_are_no_difference(tmp_path, built):
+    stopped(make, 1, model=(first := built()), output_dir=tmp_path)
+    assert torch.equal(weights(make(built(), output_dir=tmp_path).model), weights(first))
+    if built is with_a_new_adapter:
+        assert_refused(tmp_path, "other weights", model=built(lora_alpha=64))
 
 
 def test_another_ref_model_of_the_same_name(tmp_path):

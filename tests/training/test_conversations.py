@@ -222,11 +222,12 @@ def rivals(name, good, bad):
     [
         *(("label", True, False), ("label", 1, 0), ("Label", "good", "bad"), ("verified", "TRUE", "false")),
         *(("score", 0.9, 0.1), ("overallRating", "4,5", "1"), ("judge_scores", 5, 2)),
+        *(("human_label", "fine", "poor"), ("thumbs", "up", "down"), ("is_safe", 1, 0), ("scores", [1], [0])),
         ("meta", {"is_correct": 1}, {"is_correct": 0}),
     ],
 )
 def test_rival_completions_with_a_label_are_not_learnt_alike(name, good, bad):
-    with pytest.raises(GroupwiseError, match=f"differ in '{name}.* name it 'reward'"):
+    with pytest.raises(GroupwiseError, match=f"'{name}.* name it 'reward'"):
         stored(rivals(name, good, bad))
 
 
@@ -237,6 +238,13 @@ def test_a_label_that_is_renamed_is_the_reward():
     )
     labelled.train(), scored.train()
     assert torch.equal(weights(labelled.model), weights(scored.model))
+
+
+def test_an_unpaired_false_label_is_refused_unless_it_is_the_answer():
+    with pytest.raises(GroupwiseError, match="row 1 has a false 'label'"):
+        stored([{"prompt": "a", "completion": "b", "label": False}])
+    with pytest.warns(GroupwiseWarning, match="has 'label', which is not read"):
+        stored([{"prompt": "a", "completion": "No.", "label": False}])
 
 
 def test_episodes_that_part_early_are_rivals_too():

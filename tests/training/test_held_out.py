@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from groupwise import GroupwiseError, GroupwiseWarning
+from groupwise import GroupwiseError, GroupwiseWarning, Objective
 from groupwise.rewards import exact_match, length_penalty, regex
 from groupwise.training.held_out import HeldOut, default_vote, majority, pass_at, with_failures_scored
 from groupwise.training.intervals import chance_of, mean_interval, share_interval
@@ -113,6 +113,22 @@ def test_several_rewards_each_get_their_own_figures_unless_the_user_says_what_su
     assert trainer.evaluate(rows(3), success_reward="right")["pass@1"] == 0
 
 
+def test_a_reward_is_judged_where_it_applies():
+    def code(completion, answer):
+        return None if answer else 1.0
+
+    def prose(completion, answer):
+        return 1.0 if answer else None
+
+    data = [{"prompt": "a", "answer": ""}, {"prompt": "b", "answer": "7"}]
+    figures = tiny_trainer(data=data, rewards=[code, prose]).evaluate(data, samples=2)
+    assert [figures[f"rewards/{name}/pass@1"] for name in ("code", "prose")] == [1, 1]
+    assert (
+        tiny_trainer(rewards=says(right=1.0), objective=Objective(reward_weights=[0.5])).evaluate(rows(2))["pass@1"]
+        == 1
+    )
+
+
 class Fragile(Echo):
     def reset(self, number):
         self.number = number
@@ -149,7 +165,7 @@ def test_a_failure_is_never_better_than_an_answer():
 
 
 def test_copies_of_a_row_are_one_prompt():
-    trainer = tiny_trainer(rewards=lambda completion, number: number % 2)
+    trainer = tiny_trainer(rewards=lambda completion, number, **_: number % 2)
     copies = [row | {"id": copy} for copy in range(25) for row in rows(4)]
     once, repeated = trainer.evaluate(rows(4)), trainer.evaluate(copies)
     names = ["prompts", "reward", "reward/low", "pass@1", "pass@1/low", "pass@1/high"]

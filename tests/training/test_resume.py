@@ -62,6 +62,7 @@ def test_stopped_after_every_step(tmp_path, straight):
         (Passes, "score", 8, signal.SIGTERM, 4),
         (Optimizer, "step", 3, signal.SIGINT, 3),  # the step is finished first
         (Optimizer, "step", 9, signal.SIGTERM, 9),
+        (Sampler, "sample", 4, signal.SIGHUP, 4),
     ],
 )
 def test_a_signal_at_any_point(tmp_path, straight, monkeypatch, owner, method, call, number, saved):

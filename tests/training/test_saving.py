@@ -5,6 +5,7 @@ import json
 import os
 import shutil
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -214,3 +215,24 @@ def test_in_bfloat16_the_sampler_sees_a_young_adapter():
         return groups[0].rollouts[0].logps
 
     assert sampled(model) != sampled(bare)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("qwen3", {"target_modules": ["embed_tokens", "q_proj"], "ensure_weight_tying": True}),
+        ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+    ],
+)
+def test_adapters_on_tied_embeddings_and_on_experts(tmp_path, kind, settings):
+    tiny_model(kind).save_pretrained(tmp_path / "base")
+    make = partial(tiny_trainer, tmp_path / "base", peft_config={"r": 2} | settings, output_dir=tmp_path / "run")
+    (trainer := make()).train()
+    trainer.save(tmp_path / "alone"), trainer.save(tmp_path / "merged", merge=True)
+    assert not (tmp_path / "alone/adapter_base").exists()
+    for model in (
+        make().model,
+        AutoPeftModelForCausalLM.from_pretrained(tmp_path / "alone"),
+        load(tmp_path / "merged"),
+    ):
+        assert_reloads(trainer, model)

@@ -47,7 +47,18 @@ def conversations_in(
     example = Example(tuple(marked.token_ids), start, tuple(places), (math.nan,) * len(places), (0,) * len(places))
     group = example.token_ids[:start] if (label := _cell(row, "group")) is None else str(label).strip()
     rewards = {"reward": _reward(source, _cell(row, "reward"))} if find_column(row, "reward") else {}
-    return [Conversation(source, example, group, rewards, {} if rewards else labels_in(row))]
+    labels, said = {} if rewards else labels_in(row), str(_cell(row, "completion")).strip(" .\n").lower()
+    # TRL's unpaired preferences. In a yes-or-no task the label is the answer itself.
+    if (
+        labels.get(find_column(row, "label") or "") is False
+        and find_column(row, "completion")
+        and said not in TRUTH_WORDS
+    ):
+        raise GroupwiseError(
+            f"{source} has a false 'label', which is not read, so a bad completion would be learnt. If it is the "
+            "reward, name it 'reward', as with Source(data, rename={'label': 'reward'}). Otherwise remove such rows."
+        )
+    return [Conversation(source, example, group, rewards, labels)]
 
 
 def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple[Marked, str]:

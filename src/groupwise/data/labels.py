@@ -10,8 +10,26 @@ TRUTH_WORDS = {"true": True, "false": False, "yes": True, "no": False}
 _OF_A_SCORE = {
     *("score", "rating", "reward", "label", "grade", "rank", "ranking", "quality", "star", "vote", "upvote", "verdict"),
     *("correct", "correctness", "accuracy", "acc", "helpfulness", "preference", "preferred", "chosen", "advantage"),
-    *("pass", "passed", "success", "solved", "accepted", "good"),
+    *("pass", "passed", "success", "solved", "accepted", "good", "valid", "right", "helpful", "liked", "outcome"),
 }
+_VERDICTS = {
+    *(
+        "good",
+        "bad",
+        "correct",
+        "incorrect",
+        "right",
+        "wrong",
+        "pass",
+        "fail",
+        "passed",
+        "failed",
+        "success",
+        "failure",
+    ),
+    *("up", "down", "chosen", "accepted", "rejected"),
+}
+_NOT_LABELS = ("prompt", "completion", "messages", "input_ids", "group")
 _OF_AN_ID_OR_LENGTH = {"id", "idx", "index", "len", "length", "token", "count", "time"}
 
 Labels = dict[str, Hashable]
@@ -36,23 +54,29 @@ def differing(rows: Iterable[Labels]) -> Iterator[str]:
 def _labels(row: Mapping[str, Any], parent: str) -> Iterator[tuple[str, Hashable]]:
     for key, cell in row.items():
         name, value = f"{parent}{key}", cell.item() if getattr(cell, "shape", None) == () else cell
+        if str(key).lower() in _NOT_LABELS:
+            continue
+        word = value.strip().lower() if isinstance(value, str) else None
         if isinstance(value, Mapping):
             yield from _labels(value, f"{name}.")
         elif isinstance(value, bool):
             yield name, value
-        elif isinstance(value, str) and value.strip().lower() in TRUTH_WORDS and key not in ("prompt", "completion"):
-            yield name, TRUTH_WORDS[value.strip().lower()]
-        elif isinstance(value, str | int | float) and is_named_like_a_score(name) and (score := _score(name, value)):
-            yield name, score[0]
+        elif word is not None and (word in TRUTH_WORDS or word in _VERDICTS):
+            yield name, TRUTH_WORDS.get(word, word)
+        elif (is_named_like_a_score(name) or name.lower().startswith("is_")) and (score := _score(value)) is not None:
+            yield name, score
 
 
-def _score(name: str, value: str | float) -> tuple[Hashable] | None:
-    """A number, or a word such as "bad" in a column that holds nothing but the label."""
+def _score(value: Any) -> Hashable:
+    """A number, several numbers, or one word. Longer text is an explanation."""
+    if isinstance(value, list):
+        return tuple(map(_score, value))
+    if not isinstance(value, str | int | float):
+        return None
     with suppress(ValueError):
         number = float(value.replace(",", ".") if isinstance(value, str) else value)
-        return (number,) if number == number else None
-    word = str(value).strip().lower()
-    return (word,) if word and _words(name.rpartition(".")[2]) <= _OF_A_SCORE else None
+        return number if number == number else None
+    return words[0] if len(words := str(value).lower().split()) == 1 else None
 
 
 def _words(name: str) -> set[str]:

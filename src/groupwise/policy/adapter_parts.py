@@ -27,7 +27,8 @@ class AdapterParts:
     def of(cls, model: Any) -> "AdapterParts":
         model, name = unwrapped(model), active_adapter(model)
         weights = _peft().get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
-        base = deepcopy(model, {id(tensor): tensor for tensor in (*model.parameters(), *model.buffers())})
+        views = (vars(layer).get("kwargs") for layer in model.modules())  # of tied weights, which cannot be copied
+        base = deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers(), *views)})
         config = vars(base).pop("peft_config")[name]
         if changed_its_base(config):  # or loading it would change the base a second time
             config.init_lora_weights, config.loftq_config = True, {}

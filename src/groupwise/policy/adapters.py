@@ -80,17 +80,20 @@ def lora_config(given: Any) -> Any:
 
 
 def with_new_adapter(model: PreTrainedModel, config: Any, seed: int) -> Any:
-    # peft complains only if none of them matches.
-    names, listed = [f".{name}" for name, _ in model.named_modules()], config.target_modules
-    for target in sorted(listed) if isinstance(listed, set) else ():
-        if not any(name.endswith(f".{target}") for name in names):
-            raise GroupwiseError(f"The model has no module {target!r}. Check peft_config's target_modules.")
+    names = [f".{name}" for name, _ in model.named_modules()]
     try:
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            return _peft().get_peft_model(model, config)
+            adapted = _peft().get_peft_model(model, config)
     except (TypeError, ValueError) as error:
         raise GroupwiseError(f"peft cannot add this adapter: {error} Check peft_config's target_modules.") from error
+    # peft complains only if none of them matches. Those that stand for fused experts it has taken off the list.
+    listed = adapted.active_peft_config.target_modules
+    for target in sorted(listed) if isinstance(listed, set) else ():
+        if not any(name.endswith(f".{target}") for name in names):
+            adapted.unload()
+            raise GroupwiseError(f"The model has no module {target!r}. Check peft_config's target_modules.")
+    return adapted
 
 
 def with_saved_adapter(model: PreTrainedModel, name: str) -> Any:

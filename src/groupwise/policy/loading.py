@@ -79,6 +79,10 @@ class ModelSource:
         limit = getattr(config, "max_position_embeddings", None)
         return limit if limit and limit > 0 else None
 
+    @property
+    def is_loaded(self) -> bool:
+        return self._loaded is not None
+
     def device(self) -> torch.device | None:
         """The accelerator that a loaded model is already on."""
         return self._loaded.device if self._loaded is not None and self._loaded.device.type != "cpu" else None
@@ -187,6 +191,10 @@ def _explained(kind: str, name: str) -> Iterator[None]:
             cause = f"It is a run's folder. A run of the command saves its model to {Path(name, 'model')}."
         elif Path(name).is_dir():
             cause = f"The folder does not hold one that transformers can read: {detail}"
+        elif kind == "base model" and Path(name).is_absolute():
+            cause = (
+                "If it has moved, put its new place in base_model_name_or_path of the adapter's adapter_config.json."
+            )
         elif not isinstance(error, OSError):
             cause = detail
         else:

@@ -24,6 +24,7 @@ from groupwise.training.task import Task
 from groupwise.types import Group, Prompt, Scores, find_column
 
 KEYS = ("data", "samples", "threshold", "success_reward", "vote", *SamplingSettings.names())
+_ROW_IDS = ("id", "idx", "index", "uid", "uuid", "row", "copy")  # in which copies differ
 
 
 class Evaluation:
@@ -46,6 +47,7 @@ class Evaluation:
             raise GroupwiseError("evaluate needs rewards or an environment. Give them to the Trainer too.")
         if success_reward is not None and success_reward not in names:
             raise unknown_name("success_reward", success_reward, names)
+        self._success_reward = success_reward
         self._judged_by = _judged_by(task.scorer, success_reward, threshold)
         self._samples, self._settings = whole(at_least=1)("samples", samples), config.sampling(**sampling)
         if vote is not None and not callable(vote):
@@ -92,7 +94,10 @@ class Evaluation:
         def successes(name: str | None) -> np.ndarray:
             judged = weighed.rewards.numpy() if name is None else np.array(filled.by_reward[name], float)
             reached = judged >= self._threshold - 1e-9  # weights such as 0.7, 0.2 and 0.1 add up to just under 1
-            return (reached & ~np.array(failed)).reshape(-1, samples)
+            outcomes = (reached & ~np.array(failed)).astype(float).reshape(-1, samples)
+            if self._success_reward is None:  # a prompt that only other rewards apply to says nothing of this one
+                outcomes[np.isnan(judged).reshape(-1, samples).all(1)] = np.nan
+            return outcomes
 
         votes: list[Sequence[Hashable]] = [[self._answer_in(each.text) for each in group.rollouts] for group in groups]
         held_out = HeldOut.of(
@@ -126,9 +131,12 @@ class Evaluation:
         scorer, agent = self._task.scorer, self._task.agent
         seeded = agent is not None and agent.environment is not None and may_read_seed(agent.environment)
 
+        def matters(column: str) -> bool:
+            return scorer.reads(column) and (scorer.names_column(column) or str(column).lower() not in _ROW_IDS)
+
         def name(prompt: Prompt) -> str:
             draws_a_task = seeded and find_column(prompt.columns, "seed") is None
-            return digest([contents_of(prompt, scorer.reads), prompt.source * draws_a_task])
+            return digest([contents_of(prompt, matters), prompt.source * draws_a_task])
 
         return list(map(name, prompts))
 
@@ -157,4 +165,4 @@ def _judged_by(scorer: Scorer, success_reward: str | None, threshold: float | No
         return {"": success_reward}
     if len(scorer.correctness_names) == 1:
         return {"": scorer.correctness_names[0]}
-    return {"": None} if len(scorer.names) == 1 else {f"rewards/{name}/": name for name in scorer.names}
+    return {"": scorer.names[0]} if len(scorer.names) == 1 else {f"rewards/{name}/": name for name in scorer.names}

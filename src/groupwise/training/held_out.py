@@ -44,15 +44,19 @@ class HeldOut:
     ) -> "HeldOut":
         """The arrays and `votes` are (rows, samples). Rows of one source are copies of a prompt, and are averaged.
 
-        `succeeded` has an array for each meaning of success, under the prefix that its figures get.
+        `succeeded` has an array for each meaning of success, under the prefix that its figures get. It is NaN for
+        a row to which that meaning does not apply.
         """
         samples, by_row = rewards.shape[1], {"reward": rewards.mean(1)}
         for prefix, successes in succeeded.items():
-            counts = successes.sum(1).tolist()
+            counts, skipped = (
+                np.nansum(successes, 1).astype(int).tolist(),
+                np.where(np.isnan(successes[:, 0]), np.nan, 0),
+            )
             for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-                by_row[f"{prefix}pass@{k}"] = np.array([pass_at(k, samples=samples, successes=n) for n in counts])
+                by_row[f"{prefix}pass@{k}"] = skipped + [pass_at(k, samples=samples, successes=n) for n in counts]
             if samples > 1:
-                by_row[f"{prefix}maj@{samples}"] = np.array(list(map(majority, votes, successes.tolist())))
+                by_row[f"{prefix}maj@{samples}"] = skipped + list(map(majority, votes, successes.tolist()))
         numbers = {source: number for number, source in enumerate(dict.fromkeys(sources))}
         prompts = [numbers[source] for source in sources]
         by_prompt = {name: np.bincount(prompts, values) / np.bincount(prompts) for name, values in by_row.items()}
@@ -62,6 +66,9 @@ class HeldOut:
     def metrics(self) -> dict[str, float]:
         metrics: dict[str, float] = {}
         for name, values in self.by_prompt.items():
+            if not len(values := values[~np.isnan(values)]):
+                metrics |= dict.fromkeys((name, f"{name}/low", f"{name}/high"), np.nan)
+                continue
             trials = self.samples if name.endswith("pass@1") else 1
             low, high = mean_interval(values) if name == "reward" else share_interval(values, trials)
             metrics |= {name: fmean(values), f"{name}/low": low, f"{name}/high": high}
@@ -71,7 +78,8 @@ class HeldOut:
         """Prompt by prompt, so that how hard a prompt is adds no noise."""
         _, ours, theirs = np.intersect1d(self.sources, other.sources, return_indices=True)
         differences = {name: values[ours] - other.by_prompt[name][theirs] for name, values in self.by_prompt.items()}
-        return {name: Difference(fmean(v), *mean_interval(v), chance_of(v)) for name, v in differences.items()}
+        known = {name: values[~np.isnan(values)] for name, values in differences.items()}
+        return {name: Difference(fmean(v), *mean_interval(v), chance_of(v)) for name, v in known.items() if len(v)}
 
 
 def with_failures_scored(scores: Scores, unanswered: int, weights: Sequence[float] | None) -> tuple[Scores, list[bool]]:

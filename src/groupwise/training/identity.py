@@ -24,7 +24,7 @@ MAY_CHANGE = (
 )
 _PLACES = ("model", "ref_model", "data", "conversations")
 _SAMPLED_VALUES = 4096
-_SUMMED_VALUES = 1 << 22
+_SUMMED_VALUES = 1 << 20
 
 
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
@@ -50,14 +50,33 @@ def fingerprints(model: nn.Module) -> dict[str, int]:
     return sums
 
 
-def weights_checksum(model: nn.Module) -> str:
-    """Of every bit of every parameter. Sums of integers are exact, so it is the same on any device."""
-    sums = []
-    for parameter in model.parameters():
-        values = parameter.data.flatten()
-        bits = values.view(torch.int32 if values.element_size() >= 4 else torch.uint8)
+def weights_checksum(model: Any, vocabulary: int) -> tuple[str, bool]:
+    """A checksum of a model's weights that is the same on any device, and whether it leaves any out.
+
+    It leaves out what a program draws at random each time that it starts: the half of a new adapter that is multiplied
+    by zeros, and the embeddings of tokens that were added to the `vocabulary`.
+    """
+    parameters, sums, skips = dict(model.named_parameters()), [], False
+    ends = {
+        id(p) for end in (model.get_input_embeddings(), model.get_output_embeddings()) if end for p in end.parameters()
+    }
+    for name, parameter in parameters.items():
+        values = parameter.data
+        if (other := _other_half(name)) in parameters and not parameters[other].any():
+            values = values[:0]
+        elif id(parameter) in ends:
+            values = values[:vocabulary]
+        skips |= values.shape != parameter.shape
+        bits = values.flatten().view(torch.int32 if values.element_size() >= 4 else torch.uint8)
         sums.append(torch.stack([part.sum() for part in bits.split(_SUMMED_VALUES)]).tolist())
-    return digest([sums, fingerprints(model)])
+    scalings = [layer.scaling for layer in model.modules() if hasattr(layer, "lora_A")]
+    return digest([sums, scalings]), skips
+
+
+def _other_half(name: str) -> str | None:
+    """The matrix that starts at zero, if this is the random one of a LoRA layer."""
+    other = name.replace(".lora_A.", ".lora_B.").replace(".lora_embedding_B.", ".lora_embedding_A.")
+    return None if other == name else other
 
 
 def _options(recipe: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

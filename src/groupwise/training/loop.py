@@ -16,7 +16,7 @@ from groupwise.training.evaluation import Evaluation
 from groupwise.training.keeper import Keeper
 from groupwise.training.player import Player
 from groupwise.training.position import Metrics, random_state, random_state_kept, set_random_state
-from groupwise.training.resume_checks import AnotherRun, check_weights, optimizer_differences
+from groupwise.training.resume_checks import AnotherRun, optimizer_differences, weights_difference
 from groupwise.training.signals import Abandoned, held_back
 from groupwise.training.snapshot import Snapshots
 from groupwise.training.stepper import Stepper
@@ -48,7 +48,8 @@ class Loop(Stepper):
         """`saved` is the part "run" of the checkpoint that the keeper found."""
         assert self.keeper and self.keeper.resumed
         checkpoint, snapshots = self.keeper.resumed, self.snapshots
-        check_weights(saved["start"], snapshots.start, self.keeper.path, partial(snapshots.has_weights_of, checkpoint))
+        if which := weights_difference(saved["start"], snapshots.start, partial(snapshots.has_weights_of, checkpoint)):
+            raise AnotherRun.in_folder(self.keeper.path, which)
         if other := optimizer_differences(checkpoint, saved, self.learner.optimizer):
             raise AnotherRun.in_folder(self.keeper.path, f"of another recipe: {'; '.join(other.values())}")
         snapshots.start = saved["start"]  # this model may have been trained in place

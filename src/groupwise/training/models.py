@@ -36,13 +36,15 @@ def loaded_models(
     keep_freed_memory()
     keep_fewer_kernels()
     start_alike(model, ranks)
-    start = {"name": task.source.name, **fingerprints(model), "checksum": weights_checksum(model)}
+    checksum, partly_random = weights_checksum(model, vocabulary := task.source.tokenizer.vocab_size)
+    start = {"name": task.source.name, **fingerprints(model), "checksum": checksum}
+    start["partly_random"] = partly_random and task.source.is_loaded  # our own loading is seeded
     policy = checked_policy(unwrapped(model), task, shows_pictures)
     policy = sped_up_policy(policy, config, task.source.context_length, say)
     reference = None
     if other is not None:
         start_alike(loaded := other.load(device), ranks)
-        start["ref_model"] = weights_checksum(loaded)
+        start["ref_model"] = weights_checksum(loaded, vocabulary)[0]
         reference = checked_policy(unwrapped(loaded), task, shows_pictures=True)
     elif objective.beta > 0:
         reference = frozen_copy(policy)

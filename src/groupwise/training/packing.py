@@ -66,7 +66,8 @@ def unpacked(outline: Any, like: Any, tensors: Tensors) -> Any:
 
 
 def unshared(tensors: Tensors) -> Tensors:
-    """safetensors refuses one tensor under two names, as bitsandbytes' optimizers have their tables."""
+    """safetensors refuses a transposed tensor, and one under two names, as in bitsandbytes' optimizers."""
+    tensors = {name: each if is_sharded(each) else each.contiguous() for name, each in tensors.items()}
     first_names: dict[int, str] = {}
     return {
         name: each if is_sharded(each) or first_names.setdefault(each.data_ptr(), name) == name else each.clone()

@@ -48,19 +48,20 @@ def skip_ahead(data: Data, run: Mapping[str, Any]) -> str | None:
     return f"this run's differs in its {' and '.join(changed)}" if changed else None
 
 
-def check_weights(
-    saved: Mapping[str, Any], ours: Mapping[str, Any], folder: Path, is_latest: Callable[[], bool]
-) -> None:
+def weights_difference(saved: Mapping[str, Any], ours: Mapping[str, Any], is_latest: Callable[[], bool]) -> str | None:
     """The model must have the run's first weights, or those of the checkpoint if it has been trained in place."""
-    is_first = all(saved.get(key, ours[key]) == ours[key] for key in ("trained", "checksum"))
+    if "checksum" in saved:
+        is_first = saved["checksum"] == ours["checksum"]
+    else:  # an older checkpoint has only a sample, which covers the weights that are drawn anew at each start
+        is_first = saved["trained"] == ours["trained"] or (ours["partly_random"] and saved["name"] == ours["name"])
     if saved["frozen"] != ours["frozen"] or not (is_first or is_latest()):
-        raise AnotherRun.in_folder(
-            folder,
+        return (
             f"that started from other weights, those of {saved['name']!r}, and this model has neither those nor the "
-            "run's latest",
+            "run's latest. If your program draws any weights at random, it must use the same seed"
         )
     if saved.get("ref_model", ours.get("ref_model")) != ours.get("ref_model"):
-        raise AnotherRun.in_folder(folder, "whose ref_model has other weights than this one")
+        return "whose ref_model has other weights than this one"
+    return None
 
 
 def optimizer_differences(checkpoint: Checkpoint, run: Mapping[str, Any], optimizer: Optimizer) -> dict[str, str]:

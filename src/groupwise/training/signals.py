@@ -1,4 +1,4 @@
-"""Ctrl-C and SIGTERM. They stop work that can be done again at once, and wait for work that changes the run."""
+"""Ctrl-C, SIGTERM and SIGHUP. They stop work that can be done again at once, and wait for work that changes the run."""
 
 import signal
 import threading
@@ -9,10 +9,11 @@ from time import monotonic
 from typing import Any
 
 _ECHO_SECONDS = 1  # a launcher passes on a signal that the terminal may have sent already
+_ENDING = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 class Terminated(KeyboardInterrupt):
-    """SIGTERM. Not SystemExit, which counts as a failure of the reward that it interrupts."""
+    """SIGTERM or SIGHUP. Not SystemExit, which counts as a failure of the reward that it interrupts."""
 
 
 class Abandoned(KeyboardInterrupt):
@@ -27,7 +28,7 @@ class _Signals:
 
     def handle(self, number: int, _frame: Any) -> None:
         if self.first_at is None:
-            self.first_at, self.waiting = monotonic(), Terminated if number == signal.SIGTERM else KeyboardInterrupt
+            self.first_at, self.waiting = monotonic(), KeyboardInterrupt if number == signal.SIGINT else Terminated
             self.deliver()
         elif number == signal.SIGINT and monotonic() - self.first_at > _ECHO_SECONDS:
             raise Abandoned
@@ -45,7 +46,7 @@ _SIGNALS = _Signals()
 def held_back(*, sigterm_too: bool) -> Iterator[None]:
     """Outside `interruptible`, until this block ends. A program's own handlers are left in place."""
     usual: dict[int, Any] = {signal.SIGINT: signal.default_int_handler}
-    usual |= {signal.SIGTERM: signal.SIG_DFL} if sigterm_too else {}
+    usual |= dict.fromkeys(_ENDING if sigterm_too else (), signal.SIG_DFL)
     taken = [number for number in usual if _on_main_thread() and signal.getsignal(number) == usual[number]]
     for number in taken:
         signal.signal(number, _SIGNALS.handle)

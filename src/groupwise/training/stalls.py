@@ -69,7 +69,8 @@ class StallGuard:
             if self._masked > count / 2 and not self._useless.first_error:
                 return (
                     f"Of the last {count:,} completions, {self._masked:,} were cut off and masked, and none was "
-                    "trained on. Raise max_new_tokens, or set the objective's mask_truncated_completions to False."
+                    "trained on. Raise max_new_tokens, or set the objective's mask_truncated_completions to False. "
+                    "Either makes it another run, which needs another output_dir."
                 )
             why = self._useless.first_error or "Every reward returned None"
             return f"The last {count:,} completions were all unscored or masked. {why}. Fix that, and run this again."

@@ -422,6 +422,7 @@ def test_held_out_prompts_that_are_too_long_count_as_failures(tiny):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        ({"beta": 0.1}, "with beta=0, so it has no reference"),
         ({"weight_decay": 0.1}, "optimizer's weight_decay is"),
         ({"train_dataset": rows()[::-1]}, "other data: .*its prompts.* ignore_data_skip"),
         ({"train_dataset": [row | {"number": 0} for row in rows()]}, "differs in its column 'number'"),
@@ -431,6 +432,13 @@ def test_a_checkpoint_of_another_run_is_refused(tiny, change, message):
     trained(ours, tiny, save_strategy="steps")
     with pytest.raises(GroupwiseError, match=message):
         trainer_of(ours, tiny, max_steps=3, **change).train(resume_from_checkpoint=True)
+
+
+def test_a_checkpoint_is_not_loaded_over_another_model(tiny):
+    trained(ours, tiny, save_strategy="steps")
+    with pytest.raises(GroupwiseError, match="started from other weights"):
+        trainer_of(ours, tiny_model(seed=1), processing_class=tiny_tokenizer()).train(resume_from_checkpoint=True)
+    assert trainer_of(ours, "out/checkpoint-2", max_steps=3).train(resume_from_checkpoint=True).global_step == 3
 
 
 def test_a_pissa_adapter_is_saved_for_its_original_base_and_the_best_is_loaded_again(tiny):

@@ -17,7 +17,7 @@ from groupwise.errors import GroupwiseError
 from groupwise.files import remove_folder
 from groupwise.training.checkpoint import Checkpoint
 from groupwise.training.position import random_state, set_random_state
-from groupwise.training.resume_checks import optimizer_differences, skip_ahead
+from groupwise.training.resume_checks import optimizer_differences, skip_ahead, weights_difference
 from groupwise.training.signals import uninterrupted
 
 _STATE, _OWN = "trainer_state.json", "groupwise"
@@ -60,6 +60,10 @@ def restore(trainer: Any, run: Run, given: Any) -> TrainerState:
         raise GroupwiseError(
             f"{folder} is of other frozen weights, those of {saved['start']['name']!r}. Use that model."
         )
+    if which := weights_difference(saved["start"], run.start, partial(run.snapshots.has_weights_of, checkpoint)):
+        raise GroupwiseError(f"{folder} is of a run {which}. Use that model, with the same adapter settings.")
+    if run.learner.reference is not None and not (checkpoint.path / "reference").is_dir():
+        raise GroupwiseError(f"{folder} is of a run with beta=0, so it has no reference. Pass it as the model instead.")
     if not trainer.args.ignore_data_skip and (difference := skip_ahead(run.feed, saved)):
         raise GroupwiseError(f"{folder} is of other data: {difference}. To go on with this, set ignore_data_skip.")
     other = optimizer_differences(checkpoint, saved, run.learner.optimizer)
@@ -67,6 +71,7 @@ def restore(trainer: Any, run: Run, given: Any) -> TrainerState:
         raise GroupwiseError(
             f"{folder} is of another run: {'; '.join(changed)}. Set that back, or pass it as the model."
         )
+    run.snapshots.start = saved["start"]
     rates = _wind(trainer.lr_scheduler, saved["position"]["step"])
     run.stepper.position, _ = run.snapshots.restore(checkpoint, saved)
     for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
