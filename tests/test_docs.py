@@ -3,6 +3,7 @@
 import re
 
 import pytest
+from pandas import DataFrame
 from typer.testing import CliRunner
 
 from groupwise import Objective, TrainConfig
@@ -10,6 +11,7 @@ from groupwise.cli.main import app
 from groupwise.cli.recipe import read_recipe
 from groupwise.objective.surrogates import SURROGATES
 from tests.chats import chat, chat_tokenizer, chat_trainer
+from tests.runs import read_lines
 from tests.servers import saved, served_model, serving
 from tests.shared import ROOT
 from tests.tiny import SMOLLM, Echo, rows, tiny_model, tiny_tokenizer, tiny_trainer
@@ -98,6 +100,31 @@ def test_the_example_recipe(tmp_path):
     (tmp_path / "my_rewards.py").write_text(examples("docs/rewards.md"))
     (tmp_path / "recipe.yaml").write_text(examples("docs/training.md", "yaml"))
     assert read_recipe(tmp_path / "recipe.yaml")["objective"] == Objective.preset("gspo", beta=0.01)
+
+
+def test_the_moved_unsloth_notebook(tmp_path):
+    stand_in(SMOLLM, tiny_model(), tiny_tokenizer())
+    assert run_examples("docs/migrating.md")["trainer"].state.global_step == 2
+    assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+
+
+def test_the_moved_verl_job(tmp_path):
+    stand_in("Qwen/Qwen3-8B", tiny_model(), tiny_tokenizer())
+    row = {"prompt": chat("say"), "data_source": "mine", "reward_model": {"style": "rule", "ground_truth": "7"}}
+    for name in ("train", "test"):
+        DataFrame([row | {"extra_info": {"index": n}} for n in range(4)]).to_parquet(f"{name}.parquet")
+    (tmp_path / "reward.py").write_text(
+        "def compute_score(data_source, solution_str, ground_truth, extra_info=None):\n"
+        "    return {'score': len(set(solution_str)), 'gold': int(ground_truth), 'index': extra_info['index']}"
+    )
+    (tmp_path / "job.yaml").write_text(examples("docs/migrating.md", "yaml"))
+    small = "--steps 4 --prompts_per_batch 4 --max_new_tokens 6 --max_prompt_length 99 --reward_workers 1"
+    assert CliRunner().invoke(app, ["train", "job.yaml", *small.split()], catch_exceptions=False).exit_code == 0
+    first = read_lines(tmp_path / "runs/moved/metrics.jsonl")[0]
+    assert (first["rewards/compute_score/gold"], first["rewards/compute_score/index"]) == (7, 1.5)
+    built_in = ["--rewards", "[final_number]", "--data", "{data: train.parquet, rename: {reward_model: answer}}"]
+    words = ["train", "job.yaml", *small.split(), *built_in, "--evaluate", "null", "--eval_steps", "null", "--check"]
+    assert "final_number" in CliRunner().invoke(app, words, catch_exceptions=False).stdout
 
 
 def test_the_first_run(tmp_path):

@@ -7,8 +7,10 @@ A rollout, or a stored conversation, then becomes an Example: one row of the los
 They hold facts, written once. Masks, advantages and metrics are derived from them and never edit them.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import mean
 from typing import Any, Literal
 
 from groupwise.errors import GroupwiseError
@@ -43,6 +45,7 @@ class Prompt:
     messages: tuple[Message, ...] = ()  # those that `token_ids` render, the system prompt included; none for plain text
     pictures: tuple[Any, ...] = ()  # paths, bytes or PIL images
     images: Images | None = None  # once it is drawn. Until then `token_ids` has just one mark for each picture
+    think_prefilled: bool = False  # it ends with a tag such as <think>. Set when it is scored
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,9 +107,27 @@ class Scores:
     metrics: dict[str, float] = field(default_factory=dict)  # from log_metric
     failed: int = 0  # rollouts left unscored because a reward raised or hung
     first_error: str | None = None  # of those
+    none_is_zero: bool = False  # beside another reward's score, as in TRL
 
     def rows(self) -> list[tuple[float | None, ...]]:
         return list(zip(*self.by_reward.values(), strict=True))
+
+    def neutral_rows(self, group_ids: Sequence[int]) -> list[tuple[float | None, ...]]:
+        """The rows for the advantages. Beside another reward's score, a None becomes its reward's mean in the group."""
+        rows = self.rows()
+        if self.none_is_zero or not any(None in row for row in rows):
+            return rows
+        known: defaultdict[tuple[int, int], list[float]] = defaultdict(list)
+        for group, row in zip(group_ids, rows, strict=True):
+            for reward, score in enumerate(row):
+                known[group, reward] += [] if score is None else [score]
+        means = {key: mean(scores) for key, scores in known.items() if scores}  # exact, so that a tie stays one
+        return [
+            tuple(means.get((group, reward)) if score is None else score for reward, score in enumerate(row))
+            if any(score is not None for score in row)
+            else row
+            for group, row in zip(group_ids, rows, strict=True)
+        ]
 
     def beside(self, built_in: dict[str, float]) -> dict[str, float]:
         """The built-in metrics, and those that the rewards logged."""

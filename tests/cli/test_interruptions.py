@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -18,6 +19,12 @@ def waits(completions, trainer_state):
         pathlib.Path("waiting").touch()
         time.sleep(0.01)
     return [0] * len(completions)
+"""
+STUCK = """
+from groupwise.rewards import limits
+from tests.rewards.untrusted import five_way_join
+
+limits._STUCK_SECONDS = 0.5
 """
 TRAIN = ("train", "recipe.yaml", "--rewards", "[rewards.py:noisy, rewards.py:waits]", "--steps", "4")
 
@@ -50,6 +57,23 @@ def test_a_signal_saves_and_the_same_command_continues(project, number, code):
     assert finished(project, *flags) and finished(project, *flags)  # a finished run is left alone
     assert "Resuming runs/recipe after step 2 of 4" in (project / "output.txt").read_text()
     assert logged(project / "runs/recipe") == logged(project / "runs/recipe-2")
+
+
+@pytest.mark.parametrize(("limit", "number", "code"), [("1", None, 2), ("600", signal.SIGINT, 130)])
+def test_a_reward_that_nothing_can_interrupt_ends_the_run_with_a_checkpoint(project, limit, number, code):
+    (project / "rewards.py").write_text(REWARDS + WAITS.replace("time.sleep(0.01)", "five_way_join()") + STUCK)
+    (project / "hold").touch()
+    run = started(command, project, *TRAIN, "--save_steps", "null", "--reward_timeout", limit)
+    wait_until((project / "waiting").exists)
+    if number:
+        time.sleep(0.5)  # until it is inside SQLite
+        os.kill(run.pid, number)
+    assert exit_codes([run]) == [code]
+    assert "cannot be interrupted, so the process ends. Set reward_workers" in (project / "output.txt").read_text()
+    assert kept_steps(project / "runs/recipe") == [2]
+    (project / "hold").unlink()
+    assert finished(project)
+    assert "Resuming runs/recipe after step 2 of 4" in (project / "output.txt").read_text()
 
 
 def test_processes(project):

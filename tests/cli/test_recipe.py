@@ -195,6 +195,18 @@ def test_the_calculator_recipes_show_every_sign_and_hold_problems_out():
     assert calculate("20046 / 39") == "514"
 
 
+def test_the_sql_recipe_pays_right_queries_only_reads_and_holds_queries_out(tmp_path):
+    recipe = read_recipe(ROOT / "recipes/sql/train.yaml")
+    (reward,), (first, second, *_) = (
+        recipe["rewards"],
+        (held_out := [row["query"] for row in recipe["evaluate"]["data"]]),
+    )
+    assert not set(held_out) & {row["query"] for row in recipe["data"]}
+    said = ["DELETE FROM orders", f"VACUUM INTO '{tmp_path}/copy'", second, "", first.replace("SELECT", "select")]
+    assert [reward(each, first)["score"] for each in said] == [0, 0, 0, 0, 1]
+    assert not any(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize("name", ["dates", "dots", pytest.param("reviews", marks=pytest.mark.real_model)])
 def test_the_model_recipes_hold_rows_out(name):
     def identities(rows):

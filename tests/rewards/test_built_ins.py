@@ -1,11 +1,15 @@
 """The built-in rewards that need no model."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise, product
 
 import pytest
 
 from groupwise import GroupwiseError
 from groupwise.rewards import exact_match, length_penalty, math_equal, regex, think_format, valid_json
+from tests.rewards.test_final_answers import layouts, marked
+from tests.shared import SHARED, needs_shared
 from tests.tiny import tiny_trainer
 
 
@@ -20,6 +24,9 @@ from tests.tiny import tiny_trainer
         ("<think><answer>2</answer></think>3", 2, 0),
         ("", " ", None),
         ("None", None, None),
+        *((said, 7.0, 1) for said in ("7", "7.00", "Answer: 7")),
+        ("7.0", "7", 0),
+        ("it is 7", 7, 0),
     ],
 )
 def test_exact_match(completion, answer, want):
@@ -42,6 +49,16 @@ def test_exact_match(completion, answer, want):
         (r"\sqrt{8}", r"2\sqrt{2}", 1),
         (r"So the area is \pi \cdot 2 square metres.", r"2\pi", 1),
         ("1 + x", "x+1", 1),
+        (r"\boxed{0.0000002}", "0.0000004", 0),
+        (r"\boxed{(0.0000002,1)}", "(0.0000004,1)", 0),
+        (r"\boxed{2^{-100}}", "2^{-99}", 0),
+        (r"\boxed{Amy}", "May", 0),
+        (r"\boxed{\text{may}}", "May", 1),
+        ("Take $k=2$.\nAnswer: 3\\sqrt{7}", r"3\sqrt{7}", 1),
+        *(("Take $k=2$.\nAnswer: 3\\sqrt{7}", gold, 0) for gold in "237"),
+        *((said, "13", 0) for said in ("Either 11 or 13.", "Either $11$ or $13$.", r"\boxed{11} or \boxed{13}")),
+        (r"\boxed{11} is wrong, so \boxed{13}", "13", 1),
+        (r"<think>It may be \boxed{12}, but", "12", 0),
         ("(1, 2)", "(1,2)", 1),
         ("1,000", "1000", 1),
         ("#### 18", "18", 1),
@@ -51,6 +68,21 @@ def test_exact_match(completion, answer, want):
 )
 def test_math_equal(completion, answer, want):
     assert math_equal(completion, answer) == want
+
+
+@needs_shared("math500")
+def test_math500_is_paid_under_every_marker_and_layout_and_not_for_the_next_problem():
+    rows = list(map(json.loads, (SHARED / "math500/test.jsonl").read_text().splitlines()))
+    for row in rows:
+        for said, gold in product(marked(row["answer"]), [row["solution"], *layouts(row["answer"])]):
+            assert math_equal(said, gold) == 1
+        assert math_equal(rf"\boxed{{\displaystyle {row['answer']}}}", row["answer"]) == 1  # which is not the same text
+    pairs = [(row["answer"], following["answer"]) for row, following in pairwise([*rows, rows[0]])]
+    assert {(said, gold) for said, gold in pairs if math_equal(rf"\boxed{{{said}}}", gold)} == {
+        ("5", "x=5"),
+        ("7", "7"),
+        ("3", "3"),
+    }
 
 
 def test_math_equal_works_in_a_run_and_off_the_main_thread():

@@ -78,18 +78,39 @@ def test_or_its_completion_loses_every_score_and_is_counted(function, how):
     assert (signal.getsignal(signal.SIGVTALRM), signal.getitimer(signal.ITIMER_VIRTUAL)) == (signal.SIG_DFL, (0, 0))
 
 
-def test_an_async_reward_that_blocks_stops_the_run_under_either_policy(monkeypatch):
+@pytest.mark.parametrize("function", [raises, sleeps, awaits])
+def test_or_it_gets_the_score_that_was_set_and_keeps_its_others(function):
+    with pytest.warns(GroupwiseWarning, match="Such completions score -2"):
+        scores = score(function, lambda completion: 5, on_error=-2.0)
+    assert (scores.rows(), scores.failed) == ([(1, 5), (-2, 5)] * 2, 2)
+
+
+def test_an_async_reward_that_blocks_costs_only_its_own_completion():
     released = threading.Event()
 
-    async def blocks(completion):
-        return released.wait(600)
+    async def blocks(completion, prompt):
+        await asyncio.sleep(0)
+        return released.wait(600) if (completion, prompt) == ("yes", "q1") else await asyncio.sleep(0, 1)
 
-    monkeypatch.setattr("groupwise.rewards.scoring._CANCELLING_SECONDS", 0.1)
     try:
-        with pytest.raises(GroupwiseError, match="blocked the event loop"):
-            score(blocks)
+        with pytest.warns(GroupwiseWarning, match="did not return"):
+            assert Scorer(blocks, on_error=0, timeout=2)(GROUPS, TrainerState(0, 1)).rows() == [(0,), (1,), (1,), (1,)]
     finally:
         released.set()
+
+
+def test_async_calls_have_a_cap_and_their_wait_for_it_is_not_timed():
+    running, most = set(), []
+
+    async def slow(completion):
+        running.add(token := object())
+        most.append(len(running))
+        await asyncio.sleep(0.1)
+        running.remove(token)
+        return 1
+
+    assert Scorer(slow, timeout=1, concurrency=2)(GROUPS * 6, TrainerState(0, 1)).rows() == [(1,)] * 24
+    assert max(most) == 2
 
 
 def test_a_batch_without_scores_reports_no_reward():

@@ -1,10 +1,21 @@
 import json
+from decimal import Decimal
+from fractions import Fraction
 
 import numpy
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from groupwise.rewards import final_number
+from groupwise.rewards.answers import Answer
+from groupwise.rewards.numbers import stated_number, whole_number
 from tests.shared import SHARED, needs_shared
+
+seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+decimals = st.builds(
+    lambda digits, places: Decimal(digits).scaleb(-places), st.integers(-(10**12), 10**12), st.integers(0, 9)
+)
 
 
 @pytest.mark.parametrize(
@@ -18,7 +29,7 @@ from tests.shared import SHARED, needs_shared
         (r"\frac{3}{4}", r"\frac{1}{4}", 0),
         (r"-\dfrac{3}{4}", "-0.75", 1),
         ("0.00001", numpy.float64(1e-5), 1),
-        ("1,2,3", "3", 1),
+        ("1,2,3", "3", 0),
         ("3/4 of it", 0.75, 1),
         ("just .5", "0.50", 1),
         ("wait...5", "5", 1),
@@ -29,7 +40,19 @@ from tests.shared import SHARED, needs_shared
         ("172", "72", 0),
         ("no idea", "0", 0),
         ("9" * 5000, "9", 0),
-        ("7", "seven", None),
+        ("7", "", None),
+        ("7", float("nan"), None),
+        *((said, "1e-06", said == "0.000001") for said in ("0.000001", "6", "-6")),
+        *((said, "1 200", said == "1200") for said in ("1200", "200")),
+        ("Either 11 or 13.", "13", 0),
+        ("11, maybe 13", "13", 0),
+        ("13, or 13.0 if you like", "13", 1),
+        ("Answer: 12\nThat took 3 steps.", "12", 1),
+        (r"\boxed{12}, in 3 steps", "3", 0),
+        (r"<think>It may be \boxed{12}, but", "12", 0),
+        (r"\boxed{3\sqrt{7}}", "7", 0),
+        (r"\boxed{2^3}", "3", 0),
+        ("It is 25 cm^2.", "25", 1),
         ("7", ["7", "8"], 1),
     ],
     ids=lambda value: str(value)[:20],
@@ -44,3 +67,48 @@ def test_every_gsm8k_answer_is_read_as_its_marked_number():
         answer = json.loads(line)["answer"]
         number = int(answer.split("####")[1].replace(",", ""))
         assert (final_number(f"So {number}.", answer), final_number(f"So {number + 1}.", answer)) == (1, 0)
+
+
+def spellings(number):
+    grouped, sign, ratio = f"{number:,f}", "-" * (number < 0), abs(Fraction(number))
+    return [
+        *(f"{number:f}", f"{number:e}", f"{number:E}", f"{number:f}".replace("-", "\N{MINUS SIGN}")),
+        *(grouped.replace(",", gap) for gap in (",", " ", "{,}", r",\!", r"\,", "\N{NO-BREAK SPACE}")),
+        f"{sign}${abs(number):,f}",
+        f"{sign}{ratio.numerator}/{ratio.denominator}",
+        rf"{sign}\frac{{{ratio.numerator}}}{{{ratio.denominator}}}",
+        f"{number:e}".replace("e", r" \times 10^{") + "}",
+    ]
+
+
+@seeded
+@given(decimals)
+def test_every_spelling_of_a_number_reads_as_it_alone_and_in_a_sentence(number):
+    for text in spellings(number):
+        assert whole_number(text) == stated_number(Answer(f"After 2 steps, it comes to {text} in all.")) == number
+
+
+@seeded
+@given(decimals, decimals, st.sampled_from([" or ", ", or maybe ", "; ", " / ", ", "]))
+def test_two_numbers_are_never_one_answer(first, second, between):
+    text = f"{first:f}{between}{second:f}"
+    assert whole_number(text) is None
+    assert stated_number(Answer(text)) == (first if first == second else None)
+
+
+@seeded
+@given(st.floats(allow_nan=False, allow_infinity=False))
+def test_a_stored_float_is_the_number_that_python_prints(number):
+    assert final_number(repr(number), number) == final_number(repr(number), repr(number)) == 1
+
+
+@seeded
+@given(st.text("0123456789 ,.-+/eE$%{}\\^x", max_size=12))
+def test_any_text_is_read_as_python_reads_it_or_not_at_all(text):
+    number = whole_number(text)
+    assert number is None or stated_number(Answer(text)) == number
+    try:
+        plain = Decimal(text)
+    except ArithmeticError:
+        return
+    assert number is None or number == plain

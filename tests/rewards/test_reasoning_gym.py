@@ -61,3 +61,31 @@ def test_a_mistake_is_named():
         ReasoningGym("leg_count")
     with pytest.raises(GroupwiseError, match="refuses these options.*legs"):
         ReasoningGym("leg_counting", legs=3)
+
+
+# These tasks give no answer of their own.
+SOLVED = {
+    "boxnet": (
+        {"initial_state": {"0.5_0.5": ["box_red", "target_red"]}},
+        '[{"Agent[0.5, 0.5]": "move(box_red, target_red)"}]',
+    ),
+    "rush_hour": ({"board_config": "o" * 12 + "AAoooo" + "o" * 18}, "A+4"),
+}
+EXAMPLES = ("possible_answer", "example_answer", "example_correct_answer")
+
+
+@pytest.mark.parametrize("task", sorted(set(reasoning_gym.factory.DATASETS) - {"composite"}))
+def test_every_task_pays_a_right_answer_and_no_junk(task):
+    gym = ReasoningGym(task, test_size=2)
+    for row in gym.test:
+        right, metadata = row["answer"], row["entry"]["metadata"]
+        if task in SOLVED:
+            metadata.update(SOLVED[task][0])
+            right = SOLVED[task][1]
+        elif right is None:
+            right = next(metadata[key] for key in EXAMPLES if key in metadata)
+        right = right if isinstance(right, str) else json.dumps(right)
+        assert correct(gym, row, f"<answer>{right}</answer>") == 1
+        assert row["answer"] is None or gym._is_right(right.strip(), row["entry"])  # and not only as the same text
+        junk = {"banana", "", "[]", "{}", "None", "-987654", "banana 7 ?!", f"<think>{right}"} - {right}
+        assert [text for text in junk if correct(gym, row, text)] == []

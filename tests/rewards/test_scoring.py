@@ -11,6 +11,7 @@ import torch
 from groupwise import GroupwiseError
 from groupwise.rewards.scoring import Scorer, TrainerState
 from groupwise.types import Group, Prompt, Rollout
+from tests.tiny import tiny_trainer, weights
 
 CHAT = [{"role": "user", "content": "q2"}]
 ROLLOUTS = (Rollout((5, 2), (0, 0), "yes", "stop", 0), Rollout((6,), (0,), "no", "length", 0))
@@ -167,3 +168,38 @@ def test_a_missing_or_hiding_column_is_an_error():
         scorer.check_columns(GROUPS[0].prompt)
     with pytest.raises(GroupwiseError, match="column 'completion', which hides"):
         scorer.check_columns(Prompt("row 1", "q", (1,), {"completion": "x", "level": 1}))
+
+
+def test_verls_function_works_on_verls_rows():
+    def compute_score(data_source, solution_str, ground_truth, extra_info=None):
+        return {"score": solution_str == ground_truth, "index": extra_info["index"], "source": data_source}
+
+    columns = {"data_source": "gsm8k", "reward_model": {"ground_truth": "no"}, "extra_info": {"index": 4}}
+    scorer, prompt = Scorer(compute_score), Prompt("row 1", CHAT, (1,), columns)
+    scorer.check_columns(prompt)
+    scores = scorer([Group(prompt, ROLLOUTS)], TrainerState(0, 1))
+    assert (scores.rows(), scores.metrics) == ([(0,), (1,)], {"rewards/compute_score/index": 4})
+    assert scores.extras["compute_score/source"] == ["gsm8k"] * 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda completion: {"score": 1, "size": len(completion)},
+        lambda completions: [{"score": 1, "size": size} for size in (3, 2, 3, 2)],
+        lambda completions: {"score": [1] * 4, "size": numpy.array([3, 2, 3, 2])},
+        lambda completion, log_metric: log_metric("rewards/lambda/size", len(completion)) or 1,
+    ],
+)
+def test_numbers_beside_the_score_are_logged(function):
+    scores = score(function)
+    assert (scores.rows(), scores.metrics) == ([(1,)] * 4, {"rewards/lambda/size": 2.5})
+
+
+def test_beside_another_reward_none_is_the_mean_of_its_group():
+    def trained(*scores):
+        rewards = [lambda completions: list(scores), lambda completions: [1, 0, 1, 1, 0, 0]]
+        trainer = tiny_trainer(rewards=rewards, group_size=3, steps=1, objective="dr_grpo", check_rewards=False)
+        return trainer.train()[0]["reward"], weights(trainer.model).tolist()
+
+    assert trained(-1, -3, None, None, None, None) == trained(-1, -3, -2, 0, 0, 0) != trained(-1, -3, 0, 0, 0, 0)

@@ -86,6 +86,10 @@ def test_a_step_that_raises_stops_the_run_unless_its_episode_may_go_unscored():
     with pytest.warns(GroupwiseWarning, match=r"raised OSError: gone \(test_environments.py"):
         (step,) = trainer_of(Fragile, on_reward_error="unscored", **options).train()
     assert 0 < step["episodes/failed"] == step["completions/unscored"] < 32
+    with pytest.warns(GroupwiseWarning, match="get on_reward_error for that move"):
+        (scored,) = trainer_of(Fragile, on_reward_error=-3200, **options).train()
+    assert scored["completions/unscored"] == 0
+    assert scored["reward"] == pytest.approx(-100 * step["episodes/failed"], abs=10)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from scipy import stats
 
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
 from groupwise.rewards import exact_match, length_penalty, regex
+from groupwise.rewards.answers import final_answer
 from groupwise.training.held_out import HeldOut, default_vote, majority, pass_at, with_failures_scored
 from groupwise.training.intervals import chance_of, mean_interval, share_interval
 from groupwise.training.shelf import best_step
@@ -40,9 +41,15 @@ def test_the_majority(votes, expected):
 
 def test_what_a_completion_votes_for():
     said = ["<think>3</think> 12 ", "so <answer>12</answer>", r"\boxed{3}, no: \boxed{12}."]
-    assert set(map(default_vote(["mine"]), said)) == {"12"}
-    assert default_vote(["mine"])(r"\boxed{\frac{1}{x^{2}}}") == r"\frac{1}{x^{2}}"
-    assert set(map(default_vote(["final_number"]), [*said, "It is $12.00."])) == {12}
+
+    def votes(reward, texts):
+        return {default_vote([reward])(final_answer(text), ["no", "yes"]) for text in texts}
+
+    assert votes("mine", [*said, "Answer: 12", "#### 12"]) == {12}
+    assert votes("mine", [r"\boxed{\frac{1}{x^{2}}}"]) == {r"\frac{1}{x^{2}}"}
+    assert votes("final_number", [*said, "It is $12.00."]) == {12}
+    assert votes("final_number", ["11 or 12", "<think>12"]) == {None}
+    assert votes("multiple_choice", ["(b)", "Answer: yes", "The answer is B."]) == {"B"}
 
 
 def test_a_vote_of_ones_own():

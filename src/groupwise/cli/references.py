@@ -2,10 +2,8 @@
 
 import inspect
 import re
-import sys
 from collections.abc import Callable, Mapping
-from functools import cache, partial
-from importlib.util import module_from_spec, spec_from_file_location
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +13,7 @@ from groupwise.checks import mapping, text
 from groupwise.cli.yaml_text import key_name
 from groupwise.data.source import Source
 from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.recipe_files import imported
 from groupwise.sampling.open_env import OpenEnv
 
 _CODE = re.compile(r".+\.py:[\w.]+", re.IGNORECASE)
@@ -110,15 +109,10 @@ def _defined(name: str, folder: Path) -> Any:
     return found
 
 
-@cache
 def _run_file(path: Path) -> Any:
-    sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
-    spec = spec_from_file_location(f"groupwise_recipe_{path.stem}", path)
-    if spec is None or spec.loader is None:
+    if path.suffix.lower() != ".py":
         raise GroupwiseError(f"{path.name} is not a Python file. Your own code is named as FILE.py:NAME.")
-    module = sys.modules[spec.name] = module_from_spec(spec)
     try:
-        spec.loader.exec_module(module)
+        return imported(path)
     except Exception as error:
         raise GroupwiseError(f"Running {path.name} raised {type(error).__name__}: {error}") from error
-    return module

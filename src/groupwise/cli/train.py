@@ -25,6 +25,12 @@ def train_and_save(trainer: Trainer) -> None:
     steps_before, temporary = loop.position.step, tempfile.gettempdir()  # which cannot be found on a full disk
     if steps_before < config.steps:
         trainer._ranks.lead(partial(_prepare, trainer, folder))
+
+    def save_at_exit(trainer: Trainer) -> None:
+        if loop.position.step > steps_before:
+            _save_last(trainer, folder / "model", temporary)
+
+    trainer._save_at_exit = save_at_exit
     with held_back(sigterm_too=True):
         try:
             trainer.train()
@@ -38,6 +44,7 @@ def train_and_save(trainer: Trainer) -> None:
             if loop.keeper and loop.keeper.ranks_by_choice and (best := loop.keeper.best(trainer.history)):
                 _save(trainer, folder / "best", best)
             trainer._ranks.lead((folder / FINISHED).touch)
+    steps_before = loop.position.step  # nothing is left to save
 
 
 def train_between_evaluations(trainer: Trainer, arguments: dict[str, Any]) -> None:

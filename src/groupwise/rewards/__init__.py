@@ -1,10 +1,10 @@
 """Built-in rewards. A recipe can name each of them. docs/rewards.md describes them."""
 
+from groupwise.rewards.correctness import exact_match, final_number, multiple_choice
 from groupwise.rewards.judging import judge
 from groupwise.rewards.maths import math_equal
 from groupwise.rewards.model import reward_model
-from groupwise.rewards.numbers import final_number
-from groupwise.rewards.text import exact_match, length_penalty, regex, think_format, valid_json
+from groupwise.rewards.text import length_penalty, regex, think_format, valid_json
 
 __all__ = [
     "exact_match",
@@ -12,6 +12,7 @@ __all__ = [
     "judge",
     "length_penalty",
     "math_equal",
+    "multiple_choice",
     "regex",
     "reward_model",
     "think_format",

@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from functools import partial
+from itertools import chain
 from numbers import Real
 from typing import Any, TypeVar
 
 from groupwise.calling import own_copy
 from groupwise.errors import GroupwiseError
+from groupwise.rewards.calls import Call, Outcome
 from groupwise.types import Prompt, Rollout, find_column
 
 Pair = tuple[Prompt, Rollout]
@@ -42,6 +44,8 @@ _PER_BATCH: dict[str, Callable[[Prompt, Rollout], Any]] = {
     "finish_reasons": _PER_COMPLETION["finish_reason"],
 }
 _BATCH_EXTRAS = ("trainer_state", "log_metric", "log_extra")
+# verl's compute_score names the completion solution_str, and finds its gold answer inside another column.
+_VERL_COMPLETION, _VERL_GOLD, _VERL_GOLD_HOME = "solution_str", "ground_truth", "reward_model"
 RESERVED_NAMES = frozenset({*_PER_COMPLETION, *_PER_BATCH, *_BATCH_EXTRAS})
 
 
@@ -55,10 +59,17 @@ def factory(function: Factory) -> Factory:
     return function
 
 
-def correctness(function: Factory) -> Factory:
-    """Marks a built-in that gives 1 to a right answer, so that evaluation can judge success by it."""
-    function.checks_correctness = True  # type: ignore[attr-defined]
-    return function
+def correctness(check_row: Callable[..., object] = lambda **_: None) -> Callable[[Factory], Factory]:
+    """Marks a built-in that gives 1 to a right answer, so that evaluation can judge success by it.
+
+    `check_row` gets each row's `answer` and `choices` at the start, and refuses a gold answer that cannot be read.
+    """
+
+    def marked(function: Factory) -> Factory:
+        function.check_row = check_row  # type: ignore[attr-defined]
+        return function
+
+    return marked
 
 
 class RewardFunction:
@@ -70,81 +81,128 @@ class RewardFunction:
         if any(each.kind is each.POSITIONAL_ONLY and each.default is each.empty for each in parameters):
             raise GroupwiseError(f"Reward {name!r} is called by keyword. Remove the / from its parameters.")
         named = [each for each in parameters if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
-        self._bound = set(function.keywords) if isinstance(function, partial) else set()
+        self._bound = function.keywords if isinstance(function, partial) else {}
         self._named = [each.name for each in named if each.name not in self._bound]
         self._required = {each.name for each in named if each.default is each.empty}
         self._takes_everything = any(each.kind is each.VAR_KEYWORD for each in parameters)
 
-        self.per_completion = "completion" in self._named
-        self._fields = _PER_COMPLETION if self.per_completion else _PER_BATCH
-        self._offered = [*self._fields, *(() if self.per_completion else _BATCH_EXTRAS)]
+        self._is_verls = _VERL_COMPLETION in self._named and not {"completion", "completions"} & set(self._named)
+        self.per_completion = "completion" in self._named or self._is_verls
+        self._fields = dict(_PER_COMPLETION if self.per_completion else _PER_BATCH)
+        self._fields |= {_VERL_COMPLETION: _said} if self._is_verls else {}
+        if "think_prefilled" in self._named:
+            self._fields["think_prefilled"] = lambda prompt, _: prompt.think_prefilled
+        self._offered = [*self._fields, *(["log_metric"] if self.per_completion else _BATCH_EXTRAS)]
         if misplaced := [each for each in self._named if each in RESERVED_NAMES and each not in self._offered]:
             raise GroupwiseError(
                 f"Reward {name!r} names {misplaced[0]!r}, but it is called {self._convention}. "
                 f"It can name {', '.join(self._offered)} and the data's columns."
             )
 
+    @property
+    def checks_correctness(self) -> bool:
+        return hasattr(self._inner, "check_row")
+
+    @property
+    def concurrency(self) -> int | None:
+        """Its own cap on async calls at a time, if it has one."""
+        return getattr(self._inner, "concurrency", None)
+
+    @property
+    def can_run_in_a_worker(self) -> bool:
+        is_async = any(map(inspect.iscoroutinefunction, (self._inner, type(self._inner).__call__)))
+        return not is_async and not getattr(self._inner, "holds_a_model", False)
+
+    def names(self, column: str) -> bool:
+        """Whether one of its parameters is that column."""
+        names = [*self._named, *[_VERL_GOLD_HOME] * (_VERL_GOLD in self._named)]
+        return any(find_column({column: None}, name) for name in names)
+
+    def reads(self, column: str) -> bool:
+        return self._takes_everything or self.names(column) or (self.checks_correctness and column == "choices")
+
     def check_columns(self, prompt: Prompt) -> None:
+        """Refuses a row that lacks a column which the function needs, or whose gold answer a built-in cannot read."""
+        columns = self._columns(prompt)
         for name in self._named:
-            if name in self._required and name not in self._offered and find_column(prompt.columns, name) is None:
+            if name in self._required and name not in self._offered and name not in columns:
                 raise GroupwiseError(
                     f"Reward {self.name!r} needs {name!r}, and {prompt.source} has no such column. "
                     f"It can name {', '.join([*self._offered, *map(str, prompt.columns)])}."
                 )
+        if self.checks_correctness:
+            cells = {
+                name: prompt.columns.get(find_column(prompt.columns, name) or name) for name in ("answer", "choices")
+            }
+            try:
+                self._inner.check_row(**{name: self._bound.get(name, cell) for name, cell in cells.items()})
+            except GroupwiseError as error:
+                raise GroupwiseError(f"{prompt.source}, for the reward {self.name!r}: {error}") from error
 
-    @property
-    def checks_correctness(self) -> bool:
-        return getattr(getattr(self.function, "func", self.function), "checks_correctness", False)
-
-    def names(self, column: str) -> bool:
-        """Whether one of its parameters is that column."""
-        return any(find_column({column: None}, name) for name in self._named)
-
-    def reads(self, column: str) -> bool:
-        return self._takes_everything or self.names(column)
-
-    def calls(self, pairs: Sequence[Pair], extras: Mapping[str, Any]) -> list[dict[str, Any]]:
-        """The keyword arguments of each call that scoring `pairs` takes. They are copies, which a reward may change."""
-        rows = [self._arguments(prompt, rollout) for prompt, rollout in pairs]
+    def calls(self, pairs: Sequence[Pair], state: Any, rows: Sequence[int] | None = None) -> list[Call]:
+        """The calls that score these `rows` of `pairs`. Their arguments are copies, which a reward may change."""
+        rows = range(len(pairs)) if rows is None else rows
+        arguments = [self._arguments(*pairs[row]) for row in rows]
         if self.per_completion:
-            return rows
-        names = dict.fromkeys(name for row in rows for name in row)
-        columns = {name: [row.get(name) for row in rows] for name in names}
-        return [columns | {name: value for name, value in extras.items() if self._wants(name)}]
+            loggers = ["log_metric"] * ("log_metric" in self._named)
+            return [Call(self.name, [row], each, loggers) for row, each in zip(rows, arguments, strict=True)]
+        return [self._batch_call(rows, arguments, state)]
 
-    def scores(self, results: list[Any], expected: int) -> list[float | None]:
-        """The results of `calls`, checked."""
-        if not self.per_completion:
-            (returned,) = results
-            results = returned.tolist() if hasattr(returned, "tolist") else returned
-            if not isinstance(results, list | tuple) or len(results) != expected:
-                got = f"{len(results)} values" if isinstance(results, list | tuple) else f"{returned!r:.60}"
-                raise GroupwiseError(
-                    f"Reward {self.name!r} returned {got} for {expected} completions. It is called "
-                    f"{self._convention}, and must return a list with a number or None for each."
-                )
-        return [self._score(result) for result in results]
+    def scores(self, outcome: Outcome) -> list[float | None]:
+        """A call's result, checked. What a dict holds beside its score is added to what the call has logged."""
+        returned = outcome.result
+        results = [returned] if self.per_completion else _as_list(returned)
+        if not isinstance(results, list | tuple) or len(results) != outcome.size:
+            got = f"{len(results)} values" if isinstance(results, list | tuple) else f"{returned!r:.60}"
+            raise GroupwiseError(
+                f"Reward {self.name!r} returned {got} for {outcome.size} completions. It is called "
+                f"{self._convention}, and must return a list with a number or None for each."
+            )
+        records = [each if isinstance(each, Mapping) and "score" in each else {"score": each} for each in results]
+        for key in dict.fromkeys(key for record in records for key in record if key != "score"):
+            values = [_scalar(record.get(key)) for record in records]
+            outcome.extras[f"{self.name}/{key}"] = own_copy(values)
+            outcome.metrics += [
+                (f"rewards/{self.name}/{key}", float(v)) for v in values if isinstance(v, Real) and v == v
+            ]
+        return [self._score(record["score"]) for record in records]
+
+    def _batch_call(self, rows: Sequence[int], arguments: Sequence[Mapping[str, Any]], state: Any) -> Call:
+        columns = {name: [each.get(name) for each in arguments] for name in dict.fromkeys(chain(*arguments))}
+        columns |= {"trainer_state": state} if self._wants("trainer_state") else {}
+        return Call(self.name, rows, columns, list(filter(self._wants, ("log_metric", "log_extra"))))
 
     def _arguments(self, prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
-        arguments = {str(name): value for name, value in prompt.columns.items() if self._wants(name)}
+        fields = {name: read(prompt, rollout) for name, read in self._fields.items() if self._wants(name)}
+        return own_copy(self._columns(prompt)) | fields
+
+    def _columns(self, prompt: Prompt) -> dict[str, Any]:
+        columns = {str(name): value for name, value in prompt.columns.items() if self._wants(name)}
         for name in self._named:
             if (column := find_column(prompt.columns, name)) is not None:
-                arguments[name] = prompt.columns[column]
-        return own_copy(arguments) | {
-            name: read(prompt, rollout) for name, read in self._fields.items() if self._wants(name)
-        }
+                columns[name] = prompt.columns[column]
+        home = prompt.columns.get(_VERL_GOLD_HOME)
+        if _VERL_GOLD in self._named and isinstance(home, Mapping) and _VERL_GOLD in home:
+            columns.setdefault(_VERL_GOLD, home[_VERL_GOLD])
+        if self._is_verls and "extra_info" in self._named:
+            columns.setdefault("extra_info", {})
+        return columns
+
+    @property
+    def _inner(self) -> Any:
+        return self.function.func if isinstance(self.function, partial) else self.function
 
     def _wants(self, name: str) -> bool:
         return name in self._named or (self._takes_everything and name not in self._bound)
 
     def _score(self, result: Any) -> float | None:
-        value = result.item() if getattr(result, "shape", None) == () else result
+        value = _scalar(result)
         if value is None:
             return None
         if not isinstance(value, Real | Decimal) or math.isinf(value):
             raise GroupwiseError(
                 f"Reward {self.name!r} returned {result!r:.60} ({type(result).__name__}) for a completion. "
-                "Expected a finite number, or None for 'does not apply'."
+                "Expected a finite number, None for 'does not apply', or a dict with one of these as its 'score'."
             )
         return None if math.isnan(value) else float(value)
 
@@ -153,3 +211,19 @@ class RewardFunction:
         if self.per_completion:
             return "once for each completion, since it names 'completion'"
         return "once for the whole batch, since it does not name 'completion'"
+
+
+def _as_list(returned: Any) -> Any:
+    """A batch's results, one for each completion. A dict of lists becomes a list of dicts."""
+    if isinstance(returned, Mapping) and isinstance(scores := _as_list(returned.get("score")), list | tuple):
+        columns = {key: _as_list(values) for key, values in returned.items()}
+        lists = {
+            k: v if isinstance(v, list | tuple) and len(v) == len(scores) else [v] * len(scores)
+            for k, v in columns.items()
+        }
+        return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
+    return returned.tolist() if hasattr(returned, "tolist") else returned
+
+
+def _scalar(value: Any) -> Any:
+    return value.item() if getattr(value, "shape", None) == () else value

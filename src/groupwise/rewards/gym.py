@@ -3,17 +3,19 @@
 import ast
 import inspect
 import re
+from fractions import Fraction
 from functools import cached_property
 from typing import Any
 
 from groupwise.checks import whole
 from groupwise.errors import GroupwiseError, optional_package, unknown_name
+from groupwise.rewards.answers import final_answer
 from groupwise.rewards.function import correctness
-from groupwise.rewards.text import final_answer
+from groupwise.rewards.numbers import whole_number
 
 # Item i comes from seed + i, so neighbouring seeds would share nearly all their items.
 _SEED_STRIDE = 1_000_000
-_EVALUATES = re.compile(r"(?<!literal_)\b(eval|exec|parse_expr|sympify)\(|\bsympy\b")
+_EVALUATES = re.compile(r"(?<!literal_)\b(eval|exec)\(|\bsympy\b")
 _FUNCTIONS = "sin|cos|tan|cot|sec|csc|asin|acos|atan|sinh|cosh|tanh|exp|log|ln|sqrt|Abs|pi"
 _ARITHMETIC = re.compile(rf"(?:\d++(?:\.\d++)?|(?:{_FUNCTIONS}|[A-Za-z_])(?!\w)|[-+*/^=(),\[\]\s])*+")
 
@@ -53,20 +55,42 @@ class ReasoningGym:
             raise GroupwiseError(f"Every question of {self._task} is among the test's. Lower test_size.")
         return rows
 
-    @correctness
-    def correct(self, completion: str, task: str | None = None, entry: Any = None) -> float | None:
+    @correctness()
+    def correct(
+        self, completion: str, task: str | None = None, entry: Any = None, *, think_prefilled: bool = False
+    ) -> float | None:
         """1 for a full score and else 0: partial credit goes to texts that merely hold the answer, or any answer."""
         if entry is None or task != self._task:
             return None  # a row of another source
-        answer = final_answer(completion)
+        if not (answer := final_answer(completion, think_prefilled).text):
+            return 0.0
         if answer == entry["answer"]:
             return 1.0
         if self._evaluates and not _is_inert(answer):
             return 0.0
         try:
-            return float(self._train.score_answer(answer, entry) >= 1)
+            return float(self._is_right(answer, entry))
         except Exception:  # some scorers take the answer's form for granted
             return 0.0
+
+    def _is_right(self, answer: str, entry: dict[str, Any]) -> bool:
+        """By the task's scorer, apart from those that give a full score to wrong answers."""
+        gold = entry["answer"]
+        if self._task == "game_of_life_halting":  # any text counts as True
+            return answer.casefold() == gold.casefold()
+        if self._task == "coin_flip":  # so does the start of a number
+            given, expected = whole_number(answer), Fraction(gold)
+            return given is not None and abs(given - expected) <= min(Fraction(1, 10_000), expected / 100)
+        if self._task == "puzzle24":  # and any four numbers that make 24 or a little more
+            from sympy import parse_expr
+
+            uses_them = sorted(map(int, re.findall(r"\d+", answer))) == sorted(entry["metadata"]["numbers"])
+            return (
+                uses_them
+                and re.fullmatch(r"(?:[-+()\d\s]|[*/](?![*/]))+", answer) is not None
+                and parse_expr(answer) == 24
+            )
+        return self._train.score_answer(answer, entry) >= 1
 
     def _row(self, entry: dict[str, Any]) -> dict[str, Any]:
         return {"prompt": entry["question"], "answer": entry["answer"], "task": self._task, "entry": entry}

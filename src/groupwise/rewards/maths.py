@@ -2,45 +2,115 @@
 
 import re
 import threading
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any
 
 from groupwise.errors import optional_package
+from groupwise.rewards.answers import ALTERNATIVE, Answer, bare, final_answer
+from groupwise.rewards.correctness import refuse_an_index
 from groupwise.rewards.function import correctness
-from groupwise.rewards.text import final_answer, written_answers
+from groupwise.rewards.gold import golds_in, unreadable
+from groupwise.rewards.numbers import offers_several, stated_number, whole_number
 
 _SECONDS = 5
-_MARKED = re.compile(r"\\boxed|(?<!\\)\$|\\[(\[]")
+_FORMULA = re.compile(r"(?<!\\)\$\$?(?! )((?:\\.|[^$\\])+?)(?<! )\$\$?(?!\d)|\\[(\[](.+?)(?<!\\)\\[)\]]", re.DOTALL)
 _COMMAND_OR_WORD = re.compile(
-    r"\\(?:text|math|begin|end)\w*\{[^{}]*\}|\\[a-z]+|([a-z]{3,}|\b(?:is|so|to|be)\b):?", re.I
+    r"\\(?:text|math|mbox|begin|end)\w*\{[^{}]*\}|\\[a-z]+|\b(?:sqrt|sin|cos|tan|log|exp)\b"
+    r"|([a-z]{3,}|\b(?:is|so|to|be)\b):?",
+    re.IGNORECASE,
 )
+_WORDS = re.compile(r"[^\W\d_]+(?:[ '][^\W\d_]+)*")
+_CONSTANT_OR_OPERATOR = re.compile(r"\\(?:pi|sqrt|cdot|times|pm|infty)")
+_LONGEST_GOLD_IN_WORDS = 4
 
 
-@correctness
-def math_equal(completion: str, answer: Any) -> float | None:
-    r"""1 if the final answer equals `answer` as mathematics: \frac{1}{2} is 0.5. None if `answer` cannot be read.
+def _check(answer: Any, choices: Any = None) -> None:
+    refuse_an_index(answer, choices)
+    _gold_formulas(answer)
 
-    `answer` is LaTeX, a number, a worked solution that marks its result with \boxed{} or ####, or a list of these.
+
+@correctness(_check)
+def math_equal(completion: str, answer: Any, *, think_prefilled: bool = False) -> float | None:
+    r"""1 if the final answer equals `answer` as mathematics: \frac{1}{2} is 0.5. None if `answer` is empty.
+
+    `answer` is LaTeX, a number, a word, a worked solution that marks its result, or a list of these.
     """
+    optional_package("math_verify", "math")
+    if not (golds := _gold_formulas(answer)):
+        return None
+    said = final_answer(completion, think_prefilled)
+    if bare(said.text) in golds:
+        return 1.0
+    given = _stated_formula(said)
+    return float(any(_equal(gold, given) for gold in golds)) if given else 0.0
+
+
+def _gold_formulas(answer: Any) -> list[str]:
+    golds = [bare(gold.text) for gold in golds_in(answer)]
+    if any(sum(map(bool, _COMMAND_OR_WORD.findall(gold))) > _LONGEST_GOLD_IN_WORDS for gold in golds):
+        raise unreadable(answer, "one result", r"Mark the result with \boxed{}")
+    return golds
+
+
+def _stated_formula(answer: Answer) -> str | None:
+    """The answer if it is a formula or a word. In prose, the last formula or number, unless it is one of several."""
+    text = bare(answer.text)
+    has_words = any(_COMMAND_OR_WORD.findall(text))
+    if _WORDS.fullmatch(text) or (not has_words and not _FORMULA.search(text)):
+        return text if answer.marked or not re.search(rf"\b{ALTERNATIVE}\b", text) else None
+    formulas = list(_FORMULA.finditer(text))
+    if formulas and not re.search(r"[\d\\]", text[formulas[-1].end() :]):
+        before = text[formulas[-2].end() if len(formulas) > 1 else 0 : formulas[-1].start()]
+        is_one_of_several = re.search(rf"(?:^|\d)[^.\n]{{0,25}}\b{ALTERNATIVE}\b[^.\n]{{0,12}}\Z", before[-60:], re.I)
+        return None if is_one_of_several else formulas[-1][1] or formulas[-1][2]
+    if offers_several(text):
+        return None
+    rest = text[formulas[-1].end() :] if formulas else text
+    parts = _COMMAND_OR_WORD.sub(lambda match: "\n" if match[1] else match[0], rest).split("\n")
+    last = next((part for part in reversed(parts) if re.search(r"[\d\\^]", part)), "").strip(" .,*")
+    if re.search(r"[\\^]|sqrt|\d[a-z]\b|\(.*,", last) and (
+        _CONSTANT_OR_OPERATOR.search(last) or stated_number(Answer(last, marked=True)) is None
+    ):
+        return last
+    return None if (number := stated_number(Answer(rest))) is None else _latex(number)
+
+
+def _equal(gold: str, given: str) -> bool:
+    if _WORDS.fullmatch(gold) and _WORDS.fullmatch(given := bare(given)):  # as a product, Amy would equal May
+        return gold == given or (len(gold) > 1 and gold.casefold() == given.casefold())
+    numbers = whole_number(gold), whole_number(given)
+    if None not in numbers and "%" not in gold + given:
+        return numbers[0] == numbers[1]
     math_verify = optional_package("math_verify", "math")
     # Its time limit is a signal, which only the main thread can have.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    golds = [gold for each in written_answers(answer) if (gold := each.rpartition("####")[2].strip())]
-    if not (expected := [e for gold in golds if (e := math_verify.parse(_marked(gold), parsing_timeout=seconds))]):
-        return None
-    if (said := final_answer(completion)) in golds:
-        return 1.0
-    given = math_verify.parse(_marked(said) if "</answer>" in completion else _formula(said), parsing_timeout=seconds)
-    return float(any(math_verify.verify(each, given, timeout_seconds=seconds) for each in expected))
+    only_latex = [math_verify.LatexExtractionConfig()]
+    expected, found = (
+        math_verify.parse(rf"\boxed{{{_exactly(each)}}}", only_latex, parsing_timeout=seconds) for each in (gold, given)
+    )
+    return math_verify.verify(expected, found, timeout_seconds=seconds) and not _apart(*expected[:1], *found[:1])
 
 
-def _marked(formula: str) -> str:
-    return formula if _MARKED.search(formula) else f"${formula}$"
+def _exactly(formula: str) -> str:
+    """With decimals as fractions, since math-verify rounds them to six places."""
+    if "%" not in formula and (number := whole_number(formula)) is not None:
+        return _latex(number)
+
+    def as_a_fraction(match: re.Match[str]) -> str:
+        return rf"\frac{{{(match[1] + match[2]).lstrip('0') or 0}}}{{1{'0' * len(match[2])}}}"
+
+    return re.sub(r"(?<![\d.])(\d*)\.(\d{6,})(?![\d\\])", as_a_fraction, formula)
 
 
-def _formula(said: str) -> str:
-    r"""Without dollar signs, math-verify would read 2\pi as 2. Prose with plain numbers is left to it."""
-    if _MARKED.search(said):
-        return said
-    parts = _COMMAND_OR_WORD.sub(lambda match: "\n" if match[1] else match[0], said).split("\n")
-    last = next((part for part in reversed(parts) if re.search(r"[\d\\^]", part)), said).strip(" .,*")
-    return f"${last}$" if len(parts) == 1 or re.search(r"[\\^]", last) else said
+def _apart(expected: Any, found: Any) -> bool:
+    """Whether two numbers differ that are both so small that math-verify takes them for 0."""
+    if not all(getattr(each, "is_number", False) for each in (expected, found)):
+        return False
+    first, second = (each.evalf(30) for each in (expected, found))
+    return bool(first.is_Float and second.is_Float and abs(first) < 1e-5 and abs(first - second) > 1e-12 * abs(first))
+
+
+def _latex(number: Fraction) -> str:
+    top, bottom = (format(Decimal(each), "f") for each in number.as_integer_ratio())
+    return top if bottom == "1" else rf"\frac{{{top}}}{{{bottom}}}"

@@ -26,6 +26,8 @@ def reward_model(
 
 
 class _RewardModel:
+    holds_a_model = True  # so it stays in the trainer's process
+
     def __init__(self, model: Any, tokenizer: Any, label: str | None, device: Any, batch_tokens: int) -> None:
         import torch
         from transformers import AutoTokenizer

@@ -1,39 +1,87 @@
-"""Rewards that read a number out of text."""
+"""The one reading of "a number": as a whole text, or as the number that a completion gives."""
 
 import re
 from decimal import Decimal
 from fractions import Fraction
-from typing import Any
 
-from groupwise.rewards.function import correctness
-from groupwise.rewards.text import written_answers
+from groupwise.rewards.answers import ALTERNATIVE, Answer, bare
 
+_SIGN = "-\N{MINUS SIGN}\N{EN DASH}"
+_CURRENCY = r"(?:\\?\$|[€£¥₹])"
 # A minus sign after a word or bracket is a subtraction or a range.
 _NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-\N{MINUS SIGN}]\$?)?"
-    r"(?P<digits>(?:\d{1,3}(?:,\d{3}(?!\d))+|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-    r"(?:/(?P<divisor>[1-9]\d*))?"
+    rf"(?P<minus>(?<![\w)])[{_SIGN}]{_CURRENCY}?)?"
+    r"(?:(?P<units>\d+) (?=\d+/[1-9]))?"
+    r"(?P<digits>(?:[1-9]\d{0,2}(?P<gap>[, ])\d{3}(?:(?P=gap)\d{3})*(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+    r"(?:/(?P<divisor>[1-9]\d*)(?![\d.]*\.\d)"
+    r"|(?:[eE]| ?(?:\\times|\\cdot|[x*\N{MULTIPLICATION SIGN}]) ?10\^)\{?(?P<power>[-+]?\d+)\}?)?"
 )
-_LATEX_SEPARATOR = re.compile(r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})")
-_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(-?\d+)\}\{(\d+)\}")
+_WHOLE = re.compile(rf"\+?{_CURRENCY}? ?(?P<number>{_NUMBER.pattern}) ?(?:\\?%|{_CURRENCY}|°|\^\{{?\\circ\}}?)?")
+_SEPARATOR = re.compile(
+    r"(?<=\d)(?:\{,\}|,\\! ?|\\,|[\N{NO-BREAK SPACE}\N{THIN SPACE}\N{NARROW NO-BREAK SPACE}])(?=\d{3})"
+)
+_FRACTION = re.compile(r"(\d?) ?\\[dt]?frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))")
+_POWER_OF_A_UNIT = re.compile(r"(?:(?<=[A-Za-z]{2})|(?<= m)|(?<=[A-Za-z]\}))\^\{?[23]\}?")
+_STARTS_A_FORMULA = re.compile(r"(?:[\^_√/]|\\sqrt|\\[dt]?frac|\}\{)[{(]?-?\Z")
+_ENDS_A_FORMULA = re.compile(r"\}? ?(?:\\(?:sqrt|pi|[dt]?frac)|[√π²³]|\^(?!\{?\\circ)|\}\{|/[a-z]\b(?<![hsm]))")
+_OFFERS_ANOTHER = re.compile(
+    rf"[^\d.!?\n]{{0,25}}\b{ALTERNATIVE}\b[^\d.!?\n]{{0,25}}|[.!?]\s+(?:or|alternatively)\b[^\d.!?\n]{{0,25}}|,",
+    re.IGNORECASE,
+)
+_LISTS_ANOTHER = re.compile(r"[\s$,;|/]+(?:and )?\$?")
+_LARGEST_POWER = 1000
 
 
-@correctness
-def final_number(completion: str, answer: Any) -> float | None:
-    """1 if the completion's last number equals the answer's, else 0. None if the answer holds no number.
-
-    "$1,200.00" is 1200 and "3/4" is 0.75. The answer may be a number, a worked solution as in GSM8K, or a list.
-    """
-    expected = {last_number(each) for each in written_answers(answer)} - {None}
-    return float(last_number(completion) in expected) if expected else None
+def whole_number(text: str) -> Fraction | None:
+    r"""The value of a text that is one number and nothing else, such as -$1,200.50, 1e-06, 3/4 or \frac{3}{4}."""
+    match = _WHOLE.fullmatch(_plain(bare(text)))
+    return _value(match) if match else None
 
 
-def last_number(text: str) -> Fraction | None:
-    text = _LATEX_FRACTION.sub(r"\1/\2", _LATEX_SEPARATOR.sub(",", text))
-    matches = list(_NUMBER.finditer(text))
-    if not matches:
+def stated_number(answer: Answer) -> Fraction | None:
+    """An answer's last number. None if that is part of a formula, or is offered as one of several."""
+    if (number := whole_number(answer.text)) is not None:
+        return number
+    text = _POWER_OF_A_UNIT.sub("", _plain(bare(answer.text)))
+    if not (matches := list(_NUMBER.finditer(text))) or offers_several(text):
         return None
     last = matches[-1]
-    # Through Decimal, since int() refuses the endless digits that a model can write.
-    value = Fraction(Decimal(last["digits"].replace(",", ""))) / Fraction(Decimal(last["divisor"] or 1))
-    return -value if last["minus"] else value
+    if _STARTS_A_FORMULA.search(text[: last.start()][-10:]) or _ENDS_A_FORMULA.match(text, last.end()):
+        return None
+    result = re.sub(r"\\text\w*\{[^{}]*\}", "", text.rpartition("=")[2])
+    is_a_formula = answer.marked and not re.search(r"(?<![\\a-z])[a-z]{2}", result, re.IGNORECASE)
+    if is_a_formula and (len(_NUMBER.findall(result)) > 1 or re.search(r"[a-z\\] ?[-+]|[-+] ?[a-z\\]", result)):
+        return None
+    return _value(last)
+
+
+def offers_several(text: str) -> bool:
+    """Whether its last number is one of several alternatives, as in "11 or 13" or "11, 12, 13"."""
+    text = _plain(text)
+    matches = list(_NUMBER.finditer(text))
+    if len(matches) < 2 or _value(matches[-2]) == _value(matches[-1]):
+        return False
+    gaps = [text[first.end() : second.start()] for first, second in zip(matches[-3:-1], matches[-3:][1:], strict=True)]
+    is_all_numbers = not re.search(r"[^\W\d]|=", text)
+    is_a_list = all(map(_LISTS_ANOTHER.fullmatch, gaps)) and (len(gaps) > 1 or is_all_numbers)
+    return is_a_list or _OFFERS_ANOTHER.fullmatch(gaps[-1]) is not None
+
+
+def _plain(text: str) -> str:
+    """With LaTeX's separators and fractions written as in plain text."""
+
+    def fraction(match: re.Match[str]) -> str:
+        return f"{match[1]} {match[2] or match[3]}/{match[4] or match[5]}"
+
+    return re.sub(rf"(?<=[{_SIGN}]) (?=\d+/)", "", _FRACTION.sub(fraction, _SEPARATOR.sub(",", text))).strip()
+
+
+def _value(match: re.Match[str]) -> Fraction | None:
+    def exactly(digits: str) -> Fraction:  # through Decimal, since int() refuses the endless digits of a model
+        return Fraction(Decimal(digits.replace(",", "").replace(" ", "")))
+
+    if abs(power := exactly(match["power"] or "0")) > _LARGEST_POWER:
+        return None
+    value = exactly(match["digits"]) / exactly(match["divisor"] or "1") * Fraction(10) ** int(power)
+    value += exactly(match["units"] or "0")
+    return -value if match["minus"] else value

@@ -1,21 +1,27 @@
-"""Runs all reward functions on some groups."""
+"""Runs all reward functions on some groups: plain ones here or in workers, and async ones together."""
 
 import asyncio
-import inspect
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from groupwise.calling import PROGRESS, described, name_of, on_the_event_loop, own_copy
+from groupwise.calling import PROGRESS, described, name_of
 from groupwise.errors import GroupwiseError, warn
-from groupwise.rewards.function import RESERVED_NAMES, RewardError, RewardFunction
-from groupwise.rewards.limits import Overdue, call_within
+from groupwise.event_loop import on_the_users_loop, without_blocking
+from groupwise.rewards.calls import Call, Failure, Outcome
+from groupwise.rewards.function import RESERVED_NAMES, Pair, RewardError, RewardFunction
+from groupwise.rewards.limits import Overdue, TimeLimit
+from groupwise.rewards.workers import WorkerPool
 from groupwise.types import ENVIRONMENT, Group, Prompt, Rollout, Scores
 
-_CANCELLING_SECONDS = 5
+Made = list[tuple[Call, Outcome | Failure]]
+
+_TRIALS = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,144 +30,213 @@ class TrainerState:
     max_steps: int
 
 
-class _Failed(NamedTuple):
-    how: str
-
-
 class Scorer:
+    """`on_error` is "stop", "unscored", or the score that a failed call gives. `concurrency` caps each async reward."""
+
+    none_is_zero = False
+
     def __init__(
         self,
         rewards: Callable[..., Any] | Sequence[Callable[..., Any]],
         *,
         environment: bool = False,
-        on_error: str = "stop",
+        on_error: str | float = "stop",
         timeout: float | None = None,
+        workers: int | None = None,
+        concurrency: int = 256,
     ) -> None:
         functions: list[Any] = list(rewards) if isinstance(rewards, list | tuple) else [rewards]
         if not all(map(callable, functions)):
             raise GroupwiseError(f"rewards must be a function or a list of functions, not {rewards!r:.80}.")
-        self._environment, self._on_error, self.timeout = environment, on_error, timeout
-        self._rewards: list[RewardFunction] = []
+        self._environment, self._on_error, self.timeout, self._concurrency = environment, on_error, timeout, concurrency
+        self.before_exit: Callable[[GroupwiseError], object] | None = None  # see TimeLimit
+        self.rewards: dict[str, RewardFunction] = {}
         for function in functions:
             name = stem = name_of(function)
             copies = 1
             while name in self.names:  # two lambdas must not share a metric
                 copies += 1
                 name = f"{stem}_{copies}"
-            self._rewards.append(RewardFunction(function, name))
+            self.rewards[name] = RewardFunction(function, name)
+        plain = {name: each.function for name, each in self.rewards.items() if workers and each.can_run_in_a_worker}
+        if workers and not plain:
+            raise GroupwiseError("reward_workers has no effect on async rewards and reward models. Remove it.")
+        self._pool, self._in_workers = WorkerPool(workers, plain) if workers else None, set(plain)
+        self._comparing: set[str] = set()  # batch functions whose scores depend on each other
+        self._trials_passed = Counter[str]()
 
     @property
     def names(self) -> list[str]:
-        return [reward.name for reward in self._rewards] + [ENVIRONMENT] * self._environment
+        return [*self.rewards] + [ENVIRONMENT] * self._environment
 
     @property
     def correctness_names(self) -> list[str]:
         """Of the built-in rewards that check an answer."""
-        return [reward.name for reward in self._rewards if reward.checks_correctness]
+        return [name for name, reward in self.rewards.items() if reward.checks_correctness]
 
     def names_column(self, column: str) -> bool:
-        return any(reward.names(column) for reward in self._rewards)
+        return any(reward.names(column) for reward in self.rewards.values())
 
     def reads(self, column: str) -> bool:
         """Whether a reward or the environment may get that column."""
-        return self._environment or any(reward.reads(column) for reward in self._rewards)
+        return self._environment or any(reward.reads(column) for reward in self.rewards.values())
 
     def check_columns(self, prompt: Prompt) -> None:
         if hidden := sorted(RESERVED_NAMES.intersection(prompt.columns)):
             raise GroupwiseError(
                 f"{prompt.source} has a column {hidden[0]!r}, which hides the reward argument of that name. Rename it."
             )
-        for reward in self._rewards:
+        for reward in self.rewards.values():
             reward.check_columns(prompt)
 
+    def in_use(self) -> AbstractContextManager[None]:
+        """Keeps the workers from one batch to the next."""
+        return nullcontext() if self._pool is None else self._pool.in_use()
+
     def __call__(self, groups: Sequence[Group], state: TrainerState) -> Scores:
-        pairs = [(group.prompt, rollout) for group in groups for rollout in group.rollouts]
-        logged: defaultdict[str, list[float]] = defaultdict(list)
-        columns: dict[str, list[Any]] = {}
-
-        def log_extra(column: str, values: Sequence[Any]) -> None:
-            if len(values) != len(pairs):
-                raise ValueError(f"log_extra got {len(values)} values for {len(pairs)} completions")
-            columns[column] = own_copy(list(values))
-
-        extras = {
-            "trainer_state": state,
-            "log_extra": log_extra,
-            "log_metric": lambda name, value: logged[name].append(float(value)),
-        }
-        # Plain functions run here, on the caller's thread, where signals work. Async ones then run together.
-        results = [[self._call(reward, each) for each in reward.calls(pairs, extras)] for reward in self._rewards]
-        if any(inspect.isawaitable(result) for row in results for result in row):
-            awaiting = on_the_event_loop(self._awaited(results))
+        pairs, made = [(group.prompt, rollout) for group in groups for rollout in group.rollouts], Made()
+        with self.in_use():
+            for name, reward in self.rewards.items():
+                made += self._in_the_workers(reward, pairs, state) if name in self._in_workers else ()
+        here = [reward for name, reward in self.rewards.items() if name not in self._in_workers]
+        with TimeLimit(self.timeout, self.before_exit) as limit:
+            made += [(call, self._here(call, limit)) for reward in here for call in reward.calls(pairs, state)]
+        if any(isinstance(outcome, Outcome) and isinstance(outcome.result, Awaitable) for _, outcome in made):
+            awaiting = on_the_users_loop(self._awaited(made))
             try:
-                results = awaiting.result(self.timeout and self.timeout + _CANCELLING_SECONDS)
-            except TimeoutError:  # nothing async can run any more, so no policy lets the run go on
-                raise RewardError(
-                    f"An async reward blocked the event loop past reward_timeout={self.timeout:g} seconds. Await its "
-                    "slow call, or make it a plain function."
-                ) from None
+                made = awaiting.result()
             finally:
                 awaiting.cancel()
-        by_reward, failed = self._checked(results, [rollout for _, rollout in pairs])
-        first_error = next((each.how for row in results for each in row if isinstance(each, _Failed)), None)
-        return Scores(by_reward, columns, {name: fmean(values) for name, values in logged.items()}, failed, first_error)
+        return self._scores(made, [rollout for _, rollout in pairs])
 
-    def _checked(self, results: list[list[Any]], rollouts: list[Rollout]) -> tuple[dict[str, list[float | None]], int]:
-        """A rollout with a failure loses all its scores: the rest of its sum would pass for a low reward."""
-        by_reward: dict[str, list[float | None]] = {}
-        failed: set[int] = set()
-        for reward, returned in zip(self._rewards, results, strict=True):
-            failures = {row: result for row, result in enumerate(returned) if isinstance(result, _Failed)}
-            if failures:
-                warn(
-                    f"{next(iter(failures.values())).how}. Such completions are left unscored, and rewards/failed "
-                    "counts them.",
-                    on_any_rank=True,
-                )
-                failed.update(failures if reward.per_completion else range(len(rollouts)))
-                blank = None if reward.per_completion else [None] * len(rollouts)
-                returned = [blank if row in failures else result for row, result in enumerate(returned)]
-            by_reward[reward.name] = reward.scores(returned, len(rollouts))
+    def _here(self, call: Call, limit: TimeLimit) -> Outcome | Failure:
+        """On the caller's thread, where signals work."""
+        try:
+            return self._checked(call, limit.call(call.name, partial(call.made, self.rewards[call.name].function)))
+        except Overdue:
+            failure = Failure(None)
+        except (Exception, SystemExit) as error:
+            failure = Failure(f"raised {described(error)}", error)
+        return self._checked(call, failure)
+
+    def _in_the_workers(self, reward: RewardFunction, pairs: Sequence[Pair], state: TrainerState) -> Made:
+        """A completion at a time, unless it is a batch function that turns out to compare its completions."""
+        if reward.name not in self._comparing:
+            calls = [call for row in range(len(pairs)) for call in reward.calls(pairs, state, [row])]
+            made = self._from_the_pool(calls)
+            if reward.per_completion or not self._compares(reward, pairs, state, made):
+                return made
+            self._comparing.add(reward.name)
+            warn(f"Reward {reward.name!r} compares completions, so one worker gets its whole batch.", on_any_rank=True)
+        return self._from_the_pool(reward.calls(pairs, state))
+
+    def _compares(self, reward: RewardFunction, pairs: Sequence[Pair], state: TrainerState, made: Made) -> bool:
+        """Whether it scores the most varied group otherwise together than one by one, and not by chance.
+
+        A vote or a rank gives all the same score alone, so a trial in which all scores are equal proves nothing.
+        """
+        if self._trials_passed[reward.name] >= _TRIALS:
+            return False
+        alone = {
+            call.rows[0]: reward.scores(replace(each, metrics=[])) for call, each in made if isinstance(each, Outcome)
+        }
+        groups = [list(rows) for _, rows in groupby(alone, lambda row: id(pairs[row][0]))]
+        rows = max(groups, key=lambda rows: len({(*alone[row], pairs[row][1].text) for row in rows}), default=[])
+        if len(rows) < 2:
+            return False
+
+        def together() -> list[float | None] | None:
+            assert self._pool is not None
+            ((_, outcome),) = self._pool.outcomes(reward.calls(pairs, state, rows), self.timeout)
+            PROGRESS.made()
+            return reward.scores(outcome) if isinstance(outcome, Outcome) else None
+
+        if (scores := together()) not in (None, [alone[row][0] for row in rows]) and scores == together():
+            return True
+        self._trials_passed[reward.name] += scores is None or len(set(scores)) > 1
+        return False
+
+    def _from_the_pool(self, calls: list[Call]) -> Made:
+        assert self._pool is not None
+        with closing(self._pool.outcomes(calls, self.timeout)) as finished:
+            outcomes = {place: self._checked(calls[place], outcome) for place, outcome in finished}
+        return [(call, outcomes[place]) for place, call in enumerate(calls)]
+
+    async def _awaited(self, made: Made) -> Made:
+        slots = {name: asyncio.Semaphore(each.concurrency or self._concurrency) for name, each in self.rewards.items()}
+
+        async def finished(call: Call, outcome: Outcome | Failure) -> Outcome | Failure:
+            if isinstance(outcome, Failure) or not isinstance(outcome.result, Awaitable):
+                return outcome
+            async with slots[call.name]:
+                return self._checked(call, await self._within_the_limit(outcome))
+
+        tasks = [asyncio.create_task(finished(*each)) for each in made]
+        try:
+            return list(zip((call for call, _ in made), await asyncio.gather(*tasks), strict=True))
+        finally:
+            for task, (_, outcome) in zip(tasks, made, strict=True):
+                if task.cancel() and asyncio.iscoroutine(unstarted := getattr(outcome, "result", None)):
+                    unstarted.close()  # or Python warns that it was never awaited
+
+    async def _within_the_limit(self, outcome: Outcome) -> Outcome | Failure:
+        """Does not wait for a call to notice that it is cancelled, since it may be blocking."""
+        task, outcome.result = asyncio.create_task(without_blocking(outcome.result)), None
+        try:
+            await asyncio.wait([task], timeout=self.timeout)
+        finally:
+            is_overdue = task.cancel()
+        if is_overdue:
+            return Failure(None)
+        if (error := asyncio.CancelledError() if task.cancelled() else task.exception()) is not None:
+            return Failure(f"raised {described(error)}", error)
+        return replace(outcome, result=task.result())
+
+    def _checked(self, call: Call, outcome: Outcome | Failure) -> Outcome | Failure:
+        PROGRESS.made()
+        if isinstance(outcome, Outcome):
+            return outcome
+        how = outcome.how or f"did not return within reward_timeout={self.timeout:g} seconds"
+        if self._on_error == "stop":
+            fix = "It must score any text that a model can write, or return None" if outcome.how else "Raise that"
+            raise RewardError(
+                f"Reward {call.name!r} {how}. {fix}. To go on, set on_reward_error to the score that such a completion "
+                "gets, or to 'unscored'."
+            ) from outcome.cause
+        return Failure(f"Reward {call.name!r} {how}")
+
+    def _scores(self, made: Made, rollouts: list[Rollout]) -> Scores:
+        """Left unscored, a completion loses all its scores: the rest of its sum would pass for a low reward."""
+        by_reward: dict[str, list[float | None]] = {name: [None] * len(rollouts) for name in self.rewards}
+        extras: defaultdict[str, list[Any]] = defaultdict(lambda: [None] * len(rollouts))
+        metrics, failed, errors = defaultdict[str, list[float]](list), set[int](), dict[str, str | None]()
+        penalty = None if isinstance(self._on_error, str) else self._on_error
+        for call, outcome in made:
+            if isinstance(outcome, Failure):
+                failed.update(call.rows)
+                errors.setdefault(call.name, outcome.how)
+                outcome = Outcome(len(call.rows), [penalty] * len(call.rows))
+                scores = outcome.result
+            else:
+                scores = self.rewards[call.name].scores(outcome)
+            for column, values in [
+                (by_reward[call.name], scores),
+                *((extras[k], v) for k, v in outcome.extras.items()),
+            ]:
+                for row, value in zip(call.rows, values, strict=True):
+                    column[row] = value
+            for name, value in outcome.metrics:
+                metrics[name].append(value)
+        for error in errors.values():
+            consequence = "are left unscored" if penalty is None else f"score {penalty:g}"
+            warn(f"{error}. Such completions {consequence}, and rewards/failed counts them.", on_any_rank=True)
         if self._environment:
             by_reward[ENVIRONMENT] = [rollout.environment_reward for rollout in rollouts]
-        for row in failed | {row for row, rollout in enumerate(rollouts) if rollout.failed}:
-            for scores in by_reward.values():
-                scores[row] = None
-        return by_reward, len(failed)
-
-    def _call(self, reward: RewardFunction, arguments: dict[str, Any]) -> Any:
-        try:
-            return call_within(self.timeout, partial(reward.function, **arguments))
-        except (Exception, Overdue, SystemExit) as error:
-            return self._failed(reward, error)
-        finally:
-            PROGRESS.made()
-
-    async def _awaited(self, results: list[list[Any]]) -> list[list[Any]]:
-        try:
-            async with asyncio.TaskGroup() as group:
-                tasks = [
-                    [group.create_task(self._finish(reward, result)) for result in row]
-                    for reward, row in zip(self._rewards, results, strict=True)
-                ]
-        except ExceptionGroup as failures:
-            raise failures.exceptions[0] from failures.exceptions[0].__cause__
-        return [[task.result() for task in row] for row in tasks]
-
-    async def _finish(self, reward: RewardFunction, result: Any) -> Any:
-        try:
-            async with asyncio.timeout(self.timeout) as limit:
-                return await result if inspect.isawaitable(result) else result
-        except (Exception, SystemExit) as error:
-            return self._failed(reward, Overdue() if limit.expired() else error)
-
-    def _failed(self, reward: RewardFunction, error: BaseException) -> _Failed:
-        if isinstance(error, Overdue):
-            how, fix = f"did not return within reward_timeout={self.timeout:g} seconds", "Raise that"
-        else:
-            how, fix = f"raised {described(error)}", "It must score any text that a model can write, or return None"
-        if self._on_error == "stop":
-            raise RewardError(
-                f"Reward {reward.name!r} {how}. {fix}. To go on without such scores, set on_reward_error to 'unscored'."
-            ) from error
-        return _Failed(f"Reward {reward.name!r} {how}")
+        unscored = {
+            row for row, each in enumerate(rollouts) if each.failed and (penalty is None or not self._environment)
+        }
+        for row in unscored | (failed if penalty is None else set()):
+            for column in by_reward.values():
+                column[row] = None
+        means = {name: fmean(values) for name, values in metrics.items()}
+        return Scores(by_reward, dict(extras), means, len(failed), next(iter(errors.values()), None), self.none_is_zero)

@@ -1,57 +1,40 @@
-"""Rewards for the form of a completion, and for an exact answer."""
+"""Rewards for the form of a completion, whatever it answers."""
 
 import json
 import re
 from collections.abc import Callable, Sequence
-from decimal import Decimal
-from typing import Any
 
 from groupwise.checks import flag, text, whole
 from groupwise.errors import GroupwiseError
-from groupwise.rewards.function import correctness, factory
+from groupwise.rewards.answers import REASONING, after_reasoning, tagged_answer
+from groupwise.rewards.function import factory
 
 
-def final_answer(completion: str) -> str:
-    """What the last answer tags hold, or else all after the thinking."""
-    said = completion.rpartition("</think>")[2]
-    before, closed, _ = said.rpartition("</answer>")
-    return (before.rpartition("<answer>")[2] if closed and "<answer>" in before else said).strip()
-
-
-def written_answers(answer: Any) -> list[str]:
-    """The one or several that are accepted, with no exponent in a float."""
-    return [format(Decimal(str(each)), "f") if isinstance(each, float) else str(each) for each in _listed(answer)]
-
-
-def _listed(answer: Any) -> list[Any]:
-    return [each for each in (answer if isinstance(answer, list | tuple) else [answer]) if each is not None]
-
-
-@correctness
-def exact_match(completion: str, answer: Any) -> float | None:
-    """1 if the final answer is `answer`, or one of a list, but for spaces around it. None if `answer` is empty."""
-    accepted = {str(each).strip() for each in _listed(answer)} - {""}
-    return float(final_answer(completion) in accepted) if accepted else None
-
-
-def valid_json(completion: str) -> float:
+def valid_json(completion: str, *, think_prefilled: bool = False) -> float:
     """1 if the final answer is a JSON object or array. A lone number would be too easy."""
 
     def refuse(constant: str) -> None:
         raise ValueError(constant)
 
+    said = after_reasoning(completion, think_prefilled)  # a box or an Answer: line may lie inside a JSON string
     try:
-        value = json.loads(final_answer(completion), parse_constant=refuse, parse_int=float)
+        value = json.loads(tagged_answer(said) or said, parse_constant=refuse, parse_int=float)
     except (ValueError, RecursionError):
         return 0.0
     return float(isinstance(value, dict | list))
 
 
 def think_format(completion: str, *, think_prefilled: bool = False) -> float:
-    """1 for one <think>...</think> at the start, and an answer after it. A template may prefill the opening tag."""
-    whole_text = ("<think>" if flag("think_prefilled", think_prefilled) else "") + completion.lstrip()
-    once = whole_text.count("<think>") == whole_text.count("</think>") == 1
-    return float(once and whole_text.startswith("<think>") and bool(whole_text.partition("</think>")[2].strip()))
+    """1 for one block of reasoning at the start, such as <think>...</think>, and an answer after it.
+
+    `think_prefilled` says that the chat template wrote the opening tag. The trainer sets it.
+    """
+    text, openings = completion.lstrip(), int(not flag("think_prefilled", think_prefilled))
+    is_one_block = any(
+        (think_prefilled or text.startswith(opening)) and (text.count(opening), text.count(closing)) == (openings, 1)
+        for opening, closing in REASONING
+    )
+    return float(is_one_block and bool(after_reasoning(text)))
 
 
 @factory

@@ -6,8 +6,9 @@ from collections.abc import Callable
 from numbers import Real
 from typing import Any, NamedTuple
 
-from groupwise.calling import Worker, own_copy
+from groupwise.calling import own_copy
 from groupwise.errors import GroupwiseError
+from groupwise.event_loop import Worker
 from groupwise.types import Prompt, find_column
 
 

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, Protocol
 
-from groupwise.calling import Worker, described
+from groupwise.calling import described
 from groupwise.errors import GroupwiseError
+from groupwise.event_loop import Worker
 from groupwise.sampling.draft import Draft
 from groupwise.sampling.environment import Environment, ProtocolError
 from groupwise.sampling.settings import SamplingSettings
@@ -37,7 +38,7 @@ class Agent:
     most_episodes: int  # open at a time
     context_length: int | None
     episode: Callable[..., "Episode"] | None = None  # in place of Episode, called in the order of the rollouts
-    stops_on_error: bool = True  # when the environment's step raises
+    on_error: str | float = "stop"  # when the environment's step raises: as on_reward_error
 
 
 @dataclass(slots=True)
@@ -115,10 +116,10 @@ class Episode:
             return self._end("timeout")
         if isinstance(error := self.pending.exception(), ProtocolError):
             raise error
-        if error is not None and self._agent.stops_on_error:  # left unscored, a bad move would cost nothing
+        if error is not None and self._agent.on_error == "stop":  # left unscored, a bad move would cost nothing
             raise GroupwiseError(
                 f"The environment's step raised {described(error)}. It must answer any text that a model can write. "
-                "To go on without such episodes, set on_reward_error to 'unscored'."
+                "To go on, set on_reward_error to the reward that such a move gets, or to 'unscored'."
             ) from error
         if error is not None:
             self.trouble = f"ended because its environment raised {described(error)}"
@@ -182,4 +183,6 @@ class Episode:
 
     def _end(self, reason: FinishReason | None) -> None:
         self._worker.cancel()
+        if self.trouble and self._environment is not None and not isinstance(self._agent.on_error, str):
+            self._turns[-1] = replace(self._turns[-1], reward=self._agent.on_error)
         self.draft.finish_reason, self.draft.waiting, self.over = reason, False, True

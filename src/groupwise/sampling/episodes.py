@@ -29,7 +29,7 @@ class Episodes:
         )
         make = agent.episode or Episode
         self._episodes = {draft: make(agent, draft, settings, stop_ids) for drafts in groups for draft in drafts}
-        self._patient = True
+        self._agent, self._patient = agent, True
 
     def __enter__(self) -> "Episodes":
         return self
@@ -74,7 +74,9 @@ class Episodes:
 
     def groups(self, policy_version: int) -> list[Group]:
         if troubles := [episode.trouble for episode in self._episodes.values() if episode.trouble]:
-            consequence = "Such episodes are left unscored, and episodes/failed counts them."
+            is_scored = self._agent.environment is not None and not isinstance(self._agent.on_error, str)
+            fate = "get on_reward_error for that move" if is_scored else "are left unscored"
+            consequence = f"Such episodes {fate}, and episodes/failed counts them."
             warn(f"An episode {troubles[0]}. {consequence}", on_any_rank=True)
         groups = []
         for row, drafts in zip(self._rows, self._groups, strict=True):

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, get_type_hints
 
 from transformers.utils.chat_template_utils import get_json_schema, parse_google_format_docstring
 
-from groupwise.calling import Worker, described, name_of, own_copy
+from groupwise.calling import described, name_of, own_copy
 from groupwise.errors import GroupwiseError
+from groupwise.event_loop import Worker
 from groupwise.redaction import redacted
 from groupwise.types import ToolOutcome
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from threading import Condition
 from typing import Any
 
-from groupwise.calling import on_the_event_loop
 from groupwise.errors import GroupwiseError, optional_package
+from groupwise.event_loop import on_our_own_loop
 from groupwise.redaction import Url, redacted
 
 _MOST_AT_ONCE = 512  # each has a socket, and a process may often open only 1,024 files
@@ -35,7 +35,7 @@ class VllmServer:
             reply.cancel()
 
     def send(self, route: str, body: Mapping[str, Any] | None = None, timeout: float | None = None) -> Future:
-        return on_the_event_loop(self._request(route, body, timeout or self.timeout))
+        return on_our_own_loop(self._request(route, body, timeout or self.timeout))
 
     def complete(self, body: Mapping[str, Any]) -> tuple[Future, int]:
         """The reply to come, and the version of the weights that will write it."""

@@ -5,8 +5,8 @@ from concurrent.futures import Future
 from functools import partial
 from threading import Event
 
-from groupwise.calling import Worker
 from groupwise.data.feed import Feed
+from groupwise.event_loop import Worker
 from groupwise.training.player import Order, Player
 from groupwise.training.samplers import ServerSampler
 from groupwise.types import Group

@@ -40,6 +40,10 @@ def _url(name: str, value: Any) -> str:
     return address(name, value).without_suffix("/v1")
 
 
+def _policy_or_score(name: str, value: Any) -> str | float:
+    return one_of(("stop", "unscored"))(name, value) if isinstance(value, str) else number()(name, value)
+
+
 def _trackers(name: str, value: Any) -> tuple[str, ...]:
     named = each(one_of((*TRACKERS, "none")))(name, value or ())
     return tuple(tracker for tracker in TRACKERS if tracker in named)
@@ -84,7 +88,9 @@ class TrainConfig(SamplingSettings):
     max_prompt_length: int | None = option(None, optional(whole(at_least=1)))
     shuffle_dataset: bool | None = option(None, optional(flag))  # None: all but streams
     check_rewards: bool = option(True, flag)
-    on_reward_error: str = option("stop", one_of(("stop", "unscored")))
+    on_reward_error: str | float = option("stop", _policy_or_score)
+    reward_workers: int | None = option(None, optional(whole(at_least=1)))  # None: in this process
+    reward_concurrency: int = option(256, whole(at_least=1))  # calls of one async reward at a time
     reward_timeout: float | None = option(600.0, optional(number(above=0, at_most=1e6)))  # seconds for one call
 
     token_budget: int | None = option(None, optional(whole(at_least=1)))  # None: to fit the device

@@ -13,7 +13,7 @@ from groupwise.checks import number, whole
 from groupwise.data.checksums import contents_of, digest
 from groupwise.data.source import sources_of
 from groupwise.errors import GroupwiseError, unknown_name, warn
-from groupwise.objective.advantages import compute_advantages
+from groupwise.rewards.answers import final_answer
 from groupwise.rewards.scoring import Scorer
 from groupwise.sampling.environment import may_read_seed
 from groupwise.sampling.settings import SamplingSettings
@@ -21,6 +21,7 @@ from groupwise.training.config import TrainConfig
 from groupwise.training.held_out import HeldOut, Vote, default_vote, with_failures_scored
 from groupwise.training.player import Player
 from groupwise.training.task import Task
+from groupwise.training.weighing import weighed_scores
 from groupwise.types import Group, Prompt, Scores, find_column
 
 KEYS = ("data", "samples", "threshold", "success_reward", "vote", *SamplingSettings.names())
@@ -56,7 +57,7 @@ class Evaluation:
             raise GroupwiseError("vote has no effect on one sample. Raise samples, or remove it.")
         if samples > 1 and self._settings.temperature == 0:
             warn(f"At temperature 0 a prompt's {samples} samples are alike, so pass@k is pass@1. Set temperature to 1.")
-        self._vote = vote or default_vote(names)
+        self._vote = vote
         self._data = [replace(s, data=list(s.data)) if isinstance(s.data, Iterator) else s for s in sources_of(data)]
         self._unread = [self._read()]
 
@@ -76,7 +77,7 @@ class Evaluation:
         """Differs between two evaluations whose figures cannot be compared."""
         prompts = chain(*self._read())
         settings = {name: getattr(self._settings, name) for name in self._settings.names() if name != "episode_timeout"}
-        rules = self._samples, self._threshold, self._judged_by, name_of(self._vote), settings
+        rules = self._samples, self._threshold, self._judged_by, self._vote and name_of(self._vote), settings
         return digest([rules, [digest(contents_of(prompt, self._task.scorer.reads)) for prompt in prompts]])
 
     def measure(
@@ -87,9 +88,7 @@ class Evaluation:
         prompts, samples = [*(group.prompt for group in groups), *too_long], self._samples
         filled, failed = with_failures_scored(scores, len(too_long) * samples, reward_weights)
         group_ids = [row // samples for row in range(len(failed))]
-        weighed = compute_advantages(
-            filled.rows(), group_ids, names=list(filled.by_reward), reward_weights=reward_weights
-        )
+        weighed = weighed_scores(filled, group_ids, reward_weights)
 
         def successes(name: str | None) -> np.ndarray:
             judged = weighed.rewards.numpy() if name is None else np.array(filled.by_reward[name], float)
@@ -99,7 +98,7 @@ class Evaluation:
                 outcomes[np.isnan(judged).reshape(-1, samples).all(1)] = np.nan
             return outcomes
 
-        votes: list[Sequence[Hashable]] = [[self._answer_in(each.text) for each in group.rollouts] for group in groups]
+        votes: list[Sequence[Hashable]] = [self._votes(group) for group in groups]
         held_out = HeldOut.of(
             self._names_of(prompts),
             weighed.rewards.numpy().reshape(-1, samples),
@@ -140,12 +139,18 @@ class Evaluation:
 
         return list(map(name, prompts))
 
-    def _answer_in(self, completion: str) -> Hashable:
+    def _votes(self, group: Group) -> list[Hashable]:
+        if self._vote is not None:
+            return [self._answer_in(each.text, self._vote) for each in group.rollouts]
+        vote, is_open = default_vote(self._task.scorer.names), self._task.think_prefilled(group.prompt)
+        return [vote(final_answer(each.text, is_open), group.prompt.columns.get("choices")) for each in group.rollouts]
+
+    def _answer_in(self, completion: str, vote: Vote) -> Hashable:
         try:
-            hash(answer := self._vote(completion))
+            hash(answer := vote(completion))
         except Exception as error:
             raise GroupwiseError(
-                f"vote={name_of(self._vote)} gave {described(error)} on {completion!r:.60}. It must take any text, and "
+                f"vote={name_of(vote)} gave {described(error)} on {completion!r:.60}. It must take any text, and "
                 "return text, a number, or None for no answer."
             ) from error
         return answer

@@ -19,7 +19,8 @@ from typing import Any, NoReturn
 import torch
 from torch import distributed as dist
 
-from groupwise.calling import PROGRESS, Worker
+from groupwise.calling import PROGRESS
+from groupwise.event_loop import Worker
 
 LOST = "Another rank has died or stopped answering. The same command continues from the last checkpoint."
 _SILENT_SECONDS = 30

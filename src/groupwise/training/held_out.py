@@ -1,23 +1,22 @@
 """What scored completions say of each held-out prompt: its mean reward, pass@k and the majority's answer."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import repeat, zip_longest
 from math import comb
 from statistics import fmean
+from typing import Any
 
 import numpy as np
 
-from groupwise.rewards.numbers import final_number, last_number
-from groupwise.rewards.text import final_answer
+from groupwise.rewards.answers import Answer, bare
+from groupwise.rewards.correctness import exact_match, final_number, multiple_choice, stated_letter
+from groupwise.rewards.numbers import stated_number, whole_number
 from groupwise.training.intervals import chance_of, mean_interval, share_interval
 from groupwise.types import Scores
 
 Vote = Callable[[str], Hashable]
-
-_BOXED = re.compile(r"\\boxed\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,10 +109,12 @@ def majority(votes: Sequence[Hashable], succeeded: Sequence[bool]) -> float:
     return fmean(fmean(each) for each in by_answer.values() if len(each) == most) if most else 0.0
 
 
-def default_vote(reward_names: Sequence[str]) -> Vote:
-    return last_number if final_number.__name__ in reward_names else _stated_answer
-
-
-def _stated_answer(completion: str) -> str:
-    said = final_answer(completion)
-    return (_BOXED.findall(said) or [said])[-1].strip()
+def default_vote(reward_names: Sequence[str]) -> Callable[[Answer, Any], Hashable]:
+    """From a final answer and its row's choices to what it votes for, read as the run's built-in reward reads it."""
+    if multiple_choice.__name__ in reward_names:
+        return stated_letter
+    if final_number.__name__ in reward_names:
+        return lambda answer, _: stated_number(answer)
+    if exact_match.__name__ in reward_names:
+        return lambda answer, _: answer.text
+    return lambda answer, _: bare(answer.text) if (number := whole_number(answer.text)) is None else number

@@ -19,7 +19,7 @@ MAY_CHANGE = (
     *("token_budget", "gradient_checkpointing", "bf16", "torch_compile", "device", "fsdp", "progress", "output_dir"),
     *("vllm_server_base_url", "vllm_server_timeout", "max_staleness"),
     *("eval_steps", "save_steps", "save_total_limit", "metric_for_best_model", "greater_is_better"),
-    *("check_rewards", "on_reward_error", "reward_timeout", "episode_timeout"),
+    *("check_rewards", "on_reward_error", "reward_timeout", "reward_workers", "reward_concurrency", "episode_timeout"),
     *("report_to", "project", "run_name"),
 )
 _PLACES = ("model", "ref_model", "data", "conversations")

@@ -1,12 +1,12 @@
 """The loop: take a step, and log it. Between any two of its changes, the run can be saved."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from groupwise.errors import CannotWrite, Diverged, FolderTaken
+from groupwise.errors import CannotWrite, Diverged, FolderTaken, GroupwiseError
 from groupwise.reporting.diagnosis import Watch
 from groupwise.reporting.progress import Progress
 from groupwise.reporting.records import group_records
@@ -33,6 +33,7 @@ class Loop(Stepper):
     progress: Progress
     callbacks: Sequence[Callable[[Metrics], object]]
     history: list[Metrics] = field(default_factory=list)
+    _is_running: bool = field(default=False, init=False)
 
     def run(self) -> None:
         position = self.position
@@ -71,6 +72,20 @@ class Loop(Stepper):
         """Whether the run is in one piece, and every rank will take part in saving it."""
         hopeless = isinstance(error, Abandoned | Diverged | FolderTaken) or self.learner.half_updated
         return not hopeless and self.player.ranks.all_have(error)
+
+    def save_in_place_of_the_main_thread(self, error: GroupwiseError) -> None:
+        """The other ranks get `error`, and take part in the checkpoint as after any other."""
+
+        def fail() -> None:
+            raise error
+
+        with suppress(GroupwiseError):
+            self.player.ranks.each(fail)
+        if self._is_running and self._save():
+            self._say_saved()
+
+    def _say_saved(self) -> None:
+        self.progress.say([f"Step {self.position.step} has a checkpoint. The same command continues from it."])
 
     def _compare_held_out(self, saved: Mapping[str, Any] | None) -> None:
         """Figures from other held-out data cannot pick the best checkpoint."""
@@ -126,12 +141,15 @@ class Loop(Stepper):
                 set_random_state(position.random, self.device)
             position.random = random_state(self.device)
             try:
-                with self.player.sampler.in_use(), self.batches.in_use():
+                self._is_running = True
+                with self.player.sampler.in_use(), self.player.task.scorer.in_use(), self.batches.in_use():
                     yield
             except BaseException as error:
                 if self.is_whole_after(error) and not isinstance(error, CannotWrite) and self._save():
-                    self.progress.say([f"Step {position.step} has a checkpoint. The same command continues from it."])
+                    self._say_saved()
                 raise
+            finally:
+                self._is_running = False
             self._save()
             position.random = None
 

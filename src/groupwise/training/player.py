@@ -79,7 +79,7 @@ class Player:
         own, state = self._own([1] * len(groups)), TrainerState(step, self.config.steps)
 
         def score_own() -> tuple[list[int], Scores | None]:
-            scores = self.task.scorer([groups[place] for place in own], state) if own else None
+            scores = self.task.score([groups[place] for place in own], state) if own else None
             return own, replace(scores, extras=plain(scores.extras)) if scores and self.ranks.size > 1 else scores
 
         longest = self.task.scorer.timeout or STUCK_SECONDS
@@ -100,7 +100,7 @@ class Player:
         metrics, agent = length_metrics(groups), self.task.agent
         if agent is not None:
             metrics |= episode_metrics(groups, tools=bool(agent.toolbox.names))
-        return metrics | ({"rewards/failed": scores.failed} if self.config.on_reward_error == "unscored" else {})
+        return metrics | ({"rewards/failed": scores.failed} if self.config.on_reward_error != "stop" else {})
 
     def _own(self, costs: list[int]) -> list[int]:
         return [place for place, owner in enumerate(self.ranks.owners(costs)) if owner == self.ranks.rank]

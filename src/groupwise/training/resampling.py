@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
 
-from groupwise.objective.advantages import Advantages, compute_advantages
+from groupwise.objective.advantages import Advantages
+from groupwise.training.weighing import weighed_scores
 from groupwise.types import Group, Scores
 
 
@@ -15,8 +16,7 @@ class ScoredGroups:
 
     def weighed(self, reward_weights: Sequence[float] | None) -> Advantages:
         group_ids = [number for number, group in enumerate(self.groups) for _ in group.rollouts]
-        names = list(self.scores.by_reward)
-        return compute_advantages(self.scores.rows(), group_ids, names=names, reward_weights=reward_weights)
+        return weighed_scores(self.scores, group_ids, reward_weights)
 
     def tied(self, reward_weights: Sequence[float] | None) -> list[bool]:
         totals = self.weighed(reward_weights).rewards.view(len(self.groups), -1)
@@ -50,7 +50,7 @@ class ScoredGroups:
         first_error = next((each.first_error for each in every if each.first_error), None)
         return cls(
             [group for part in parts for group in part.groups],
-            Scores(by_reward, extras, metrics, sum(each.failed for each in every), first_error),
+            Scores(by_reward, extras, metrics, sum(each.failed for each in every), first_error, every[0].none_is_zero),
         )
 
 

@@ -34,7 +34,8 @@ class StallGuard:
         rollouts, scores = [each for group in collected.groups for each in group.rollouts], collected.scores
         masked = (~batch.mask.any(1)).tolist()
         unscored = [all(score is None for score in row) for row in scores.rows()] or [False] * len(masked)
-        if all(map(max, masked, unscored)):
+        all_failed = scores.failed >= len(masked) or (rollouts and all(each.failed for each in rollouts))
+        if all_failed or all(map(max, masked, unscored)):  # a failure may have been given a score
             self._useless.extend(len(masked), scores.first_error or next((r.error for r in rollouts if r.error), None))
             self._masked += sum(masked)
         else:
@@ -73,7 +74,10 @@ class StallGuard:
                     "Either makes it another run, which needs another output_dir."
                 )
             why = self._useless.first_error or "Every reward returned None"
-            return f"The last {count:,} completions were all unscored or masked. {why}. Fix that, and run this again."
+            return (
+                f"The last {count:,} completions were all unscored, failed or masked. {why}. "
+                "Fix that, and run this again."
+            )
         if self._not_finite >= LIMIT:
             return (
                 f"The gradient of the last {self._not_finite:,} completions was not finite. Lower learning_rate, set "

@@ -16,11 +16,12 @@ from groupwise.data.messages import is_chat, tidied
 from groupwise.data.rows import is_stream, source_rows
 from groupwise.data.source import sources_of
 from groupwise.errors import GroupwiseError, warn
-from groupwise.objective.advantages import AdvantageRule, compute_advantages
+from groupwise.objective.advantages import AdvantageRule
 from groupwise.objective.objective import Objective
 from groupwise.training.batch import Collected
 from groupwise.training.config import TrainConfig
 from groupwise.training.task import Task
+from groupwise.training.weighing import weighed_scores
 from groupwise.types import Scores, find_column
 
 
@@ -69,8 +70,7 @@ class StoredBatches:
             metrics = {"epoch": self._taken / len(self.groups)}
             if not self.names:
                 return metrics
-            weighed = compute_advantages(scores.rows(), group_ids, names=self.names, reward_weights=self._weights)
-            return weighed.metrics | metrics
+            return weighed_scores(scores, group_ids, self._weights).metrics | metrics
 
         examples = [each.example for each in members]
         return Collected(examples, group_ids, scores, sum(len(each.token_ids) for each in examples), consume)

@@ -1,5 +1,6 @@
 """What a run's prompts, rewards, tools and environment amount to. All is checked before the weights load."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -11,6 +12,7 @@ from groupwise.data.sight import Sight
 from groupwise.errors import GroupwiseError
 from groupwise.policy.loading import ModelSource
 from groupwise.policy.vision import placeholder_ids
+from groupwise.rewards.answers import opens_reasoning
 from groupwise.rewards.scoring import Scorer, TrainerState
 from groupwise.sampling.draft import Draft, StopRule
 from groupwise.sampling.environment import reset_names
@@ -19,7 +21,7 @@ from groupwise.sampling.episodes import Episodes
 from groupwise.sampling.settings import SamplingSettings
 from groupwise.sampling.tools import Toolbox
 from groupwise.training.config import TrainConfig
-from groupwise.types import Group, Prompt, Rollout
+from groupwise.types import Group, Prompt, Rollout, Scores
 
 _TRIAL_TEXT = "The answer is 1."
 
@@ -55,7 +57,7 @@ class Task:
                 environment,
                 most_episodes,
                 source.context_length,
-                stops_on_error=config.on_reward_error == "stop",
+                on_error=config.on_reward_error,
             )
 
     def feed(
@@ -98,6 +100,13 @@ class Task:
                 "Use the model's own tokenizer, or resize its embeddings."
             )
 
+    def score(self, groups: Sequence[Group], state: TrainerState) -> Scores:
+        prompts = [replace(group.prompt, think_prefilled=self.think_prefilled(group.prompt)) for group in groups]
+        return self.scorer([replace(group, prompt=p) for group, p in zip(groups, prompts, strict=True)], state)
+
+    def think_prefilled(self, prompt: Prompt) -> bool:
+        return opens_reasoning(self.source.tokenizer.decode(prompt.token_ids[-16:]))
+
     def try_out(self, prompt: Prompt) -> None:
         """Start one episode and score one made-up group, so that a fault shows at once."""
         config, tokenizer = self._config, self.source.tokenizer
@@ -109,7 +118,7 @@ class Task:
                 episodes.open([config.seed])
             prompt, rollout = draft.prompt, replace(rollout, messages=({"role": "assistant", "content": _TRIAL_TEXT},))
         try:
-            self.scorer([Group(prompt, (rollout,) * config.group_size)], TrainerState(0, config.steps))
+            self.score([Group(prompt, (rollout,) * config.group_size)], TrainerState(0, config.steps))
         except GroupwiseError as error:
             error.args = (f"{error} This was a trial on {_TRIAL_TEXT!r}, which check_rewards=False turns off.",)
             raise

@@ -3,11 +3,14 @@
 import os
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import repeat
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
+from weakref import ref
 
-from groupwise.errors import GroupwiseError
+from groupwise.errors import GroupwiseError, warn
 from groupwise.objective.objective import Objective
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.device import pick_bf16, pick_device
@@ -91,8 +94,14 @@ class Trainer:
         setup.check_callbacks(callbacks)
         toolbox, make_optimizer = Toolbox(tools), checked_maker(optimizer, config)
         scorer = Scorer(
-            rewards, environment=environment is not None, on_error=config.on_reward_error, timeout=config.reward_timeout
+            rewards,
+            environment=environment is not None,
+            on_error=config.on_reward_error,
+            timeout=config.reward_timeout,
+            workers=config.reward_workers,
+            concurrency=config.reward_concurrency,
         )
+        scorer.before_exit = lambda _: None  # until there is something to save
         setup.check_sources(data, conversations, scorer, environment, config)
         self.objective = objective = setup.fitted_objective(
             objective, config, scorer if conversations is None else None
@@ -152,6 +161,8 @@ class Trainer:
             progress,
             callbacks,
         )
+        self._save_at_exit: Callable[[Trainer], object] = Trainer._save_unless_checkpointed
+        scorer.before_exit = partial(_before_exit, ref(self))  # a cycle would keep the model after the trainer
         progress.say(describe(task, spread.policy, rows, config, budget.tokens, ranks.size))
         if keeper and keeper.resumed:
             self._loop.resume(saved)
@@ -210,8 +221,25 @@ class Trainer:
         with uninterrupted(), weights, self._spread.whole_model() as model:
             self._ranks.lead(lambda: save_model(model, self._source, Path(folder).expanduser(), merge=merge))
 
+    def _save_unless_checkpointed(self) -> None:
+        """On one rank alone, since the others' programs go their own way after the error."""
+        if (
+            self._ranks.size == 1
+            and self._loop.position.step
+            and not (self.config.output_dir and self.config.save_total_limit)
+        ):
+            self.save(folder := mkdtemp(prefix="groupwise-model-"))
+            warn(f"The run has no checkpoints, so its model was saved to {folder}.")
+
     def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:
         player = self._loop.player
         with player.sampler.in_use():
             evaluation = Evaluation(player.task, self.config, data, samples=samples, **sampling)
             return evaluation.answers(player, self._loop.position.step)[:2]
+
+
+def _before_exit(reference: "ref[Trainer]", error: GroupwiseError) -> None:
+    """Saves the run from another thread, while the main one is in a reward that nothing can interrupt."""
+    if (trainer := reference()) is not None:
+        trainer._loop.save_in_place_of_the_main_thread(error)
+        trainer._save_at_exit(trainer)

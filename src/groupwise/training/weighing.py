@@ -1,18 +1,31 @@
 """From a batch's scores to its advantages."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
+from groupwise.objective.advantages import Advantages, compute_advantages
 from groupwise.objective.objective import Objective
 from groupwise.training.batch import Batch
 from groupwise.types import ENVIRONMENT, Scores
+
+
+def weighed_scores(scores: Scores, group_ids: Sequence[int], reward_weights: Sequence[float] | None) -> Advantages:
+    """The total rewards that the update sees, and their metrics. A reward's own metrics cover only what it scored."""
+    names = list(scores.by_reward)
+    weighed = compute_advantages(scores.rows(), group_ids, names=names, reward_weights=reward_weights)
+    if (rows := scores.neutral_rows(group_ids)) == scores.rows():
+        return weighed
+    neutral = compute_advantages(rows, group_ids, reward_weights=reward_weights)
+    return Advantages(neutral.advantages, weighed.metrics | neutral.metrics, neutral.rewards)
 
 
 def advantages_of(batch: Batch, scores: Scores, objective: Objective, kl: Tensor | None, *, per_turn: bool) -> Tensor:
     if not scores.by_reward:  # supervised: at a ratio of 1, this gives the gradient of the log-likelihood
         return torch.ones(len(batch.rows), dtype=torch.float64)
     if not per_turn:
-        return objective.advantages(scores.rows(), batch.group_ids, kl=kl).advantages
+        return objective.advantages(scores.neutral_rows(batch.group_ids), batch.group_ids, kl=kl).advantages
 
     # The environment's rewards count turn by turn, in place of their sum.
     totals, longest = scores.by_reward[ENVIRONMENT], max(max(map(len, batch.turn_rewards)), 1)
@@ -24,7 +37,7 @@ def advantages_of(batch: Batch, scores: Scores, objective: Objective, kl: Tensor
         ]
         for total, turns in zip(totals, batch.turn_rewards, strict=True)
     ]
-    outcomes = Scores(scores.by_reward | {ENVIRONMENT: [None] * len(totals)}).rows()
+    outcomes = Scores(scores.by_reward | {ENVIRONMENT: [None] * len(totals)}).neutral_rows(batch.group_ids)
     return objective.advantages(
         outcomes, batch.group_ids, turn_rewards=by_turn, turn_ids=batch.turn_ids, kl=kl
     ).advantages

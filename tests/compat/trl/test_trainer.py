@@ -16,6 +16,8 @@ from transformers import AutoModelForCausalLM, EarlyStoppingCallback, TrainerCal
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
 from groupwise import GroupwiseError, GroupwiseWarning
+from groupwise.compat.trl.rewards import think_format_reward
+from tests.chats import chat, chat_tokenizer, follow_scripts
 from tests.compat.trl.sides import (
     both_write,
     call,
@@ -457,3 +459,13 @@ def test_a_users_readme_is_not_replaced_by_a_model_card(tiny):
     with pytest.warns(GroupwiseWarning, match="stays in place"):
         trainer.create_model_card()
     assert Path("out/README.md").read_text() == "mine"
+
+
+@pytest.mark.parametrize(("template", "want"), [("prefills think", 1), ("plain", 0)])
+def test_think_format_counts_the_tag_that_the_template_wrote(monkeypatch, template, want):
+    follow_scripts(monkeypatch, ["hm</think>12"])
+    tokenizer, data = chat_tokenizer(template), Dataset.from_list([{"prompt": chat("q")}] * 2)
+    options = {"train_dataset": data, "processing_class": tokenizer, "rollout_func": None, "max_steps": 1}
+    trainer = trainer_of(ours, tiny_model(vocab_size=len(tokenizer)), think_format_reward, **options)
+    trainer.train()
+    assert column(trainer, "reward") == [want]

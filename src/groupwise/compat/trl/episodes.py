@@ -7,11 +7,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from typing import Any
 
-from groupwise.calling import Worker, name_of, own_copy
+from groupwise.calling import name_of, own_copy
 from groupwise.compat.trl.rows import Encoder
 from groupwise.data.dialogue import ChatDialogue
 from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError
+from groupwise.event_loop import Worker
 from groupwise.redaction import redacted
 from groupwise.sampling.draft import Draft
 from groupwise.sampling.episode import Agent, Episode, Reply

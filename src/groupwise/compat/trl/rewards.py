@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from groupwise.checks import number, whole
@@ -27,14 +28,14 @@ Verdict = tuple[float | None, str, str]  # with how the solution and the answer 
 _PARSING_SECONDS, _COMPARING_SECONDS = 10, 5
 
 
-@correctness
+@correctness()
 def accuracy_reward(completions: Chats, solution: Sequence[str], log_extra: LogExtra = None, **kwargs: Any) -> Rewards:
     """1 if the marked answer equals `solution` as mathematics. None if the solution cannot be read."""
     verdicts = [_verdict(chat[0]["content"], gold) for chat, gold in zip(completions, solution, strict=True)]
     return _reported(verdicts, solution, log_extra)
 
 
-@correctness
+@correctness()
 def reasoning_accuracy_reward(
     completions: Chats,
     solution: Sequence[str],
@@ -55,8 +56,15 @@ def reasoning_accuracy_reward(
 
 
 def think_format_reward(completions: Chats, **kwargs: Any) -> list[float]:
-    """1 if the completion starts with <think>, closes it, and opens no other."""
-    texts = [chat[0]["content"] for chat in completions]
+    """1 if the completion starts with <think>, closes it, and opens no other. The chat template may have opened it."""
+
+    def whole_text(message: dict[str, Any], is_open: bool) -> str:
+        if message.get("reasoning_content") and message["content"]:  # the tokenizer has taken the two apart
+            return f"<think>{message['reasoning_content']}</think>{message['content']}"
+        return "<think>" * is_open + message["content"]
+
+    prefilled = kwargs.get("think_prefilled", ())  # which only this function is given
+    texts = [whole_text(chat[0], bool(is_open)) for chat, is_open in zip_longest(completions, prefilled)]
     return [float(text.startswith("<think>") and text.count("<think>") == 1 and "</think>" in text) for text in texts]
 
 

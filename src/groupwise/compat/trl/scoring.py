@@ -1,14 +1,16 @@
 """TRL's sources of reward: functions that get the whole batch by keyword, classifiers, and environments."""
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from transformers import AutoTokenizer
 
 from groupwise.calling import name_of, own_copy
+from groupwise.compat.trl.rewards import think_format_reward
 from groupwise.errors import GroupwiseError
+from groupwise.rewards.calls import Call, Failure, Outcome
 from groupwise.rewards.function import Pair, RewardFunction
 from groupwise.rewards.model import loaded_classifier, refuse_a_language_model
 from groupwise.rewards.scoring import Scorer
@@ -19,6 +21,8 @@ _CLASSIFIED_AT_ONCE = 16
 
 
 class TrlScorer(Scorer):
+    none_is_zero = True
+
     def __init__(
         self, named: Sequence[tuple[str, Callable[..., Any]]], state: Callable[[], Any], environments: Sequence[Any]
     ) -> None:
@@ -28,7 +32,8 @@ class TrlScorer(Scorer):
         self.state = state
         for stem, function in named:
             names = (stem if copy == 1 else f"{stem}_{copy}" for copy in range(1, len(named) + 1))
-            self._rewards.append(_Function(self, function, next(name for name in names if name not in self.names)))
+            name = next(name for name in names if name not in self.names)
+            self.rewards[name] = _Function(self, function, name)
 
     def check_columns(self, prompt: Prompt) -> None:
         """A function says what it lacks when it is called."""
@@ -39,8 +44,10 @@ class TrlScorer(Scorer):
     def reads(self, column: str) -> bool:
         return bool(self.environments) or super().reads(column)
 
-    def _failed(self, reward: RewardFunction, error: BaseException) -> NoReturn:
-        raise error
+    def _checked(self, call: Call, outcome: Outcome | Failure) -> Outcome | Failure:
+        if isinstance(outcome, Failure) and outcome.cause is not None:
+            raise outcome.cause
+        return super()._checked(call, outcome)
 
 
 class _Function(RewardFunction):
@@ -53,13 +60,22 @@ class _Function(RewardFunction):
         parameters = inspect.signature(function).parameters
         takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
         self._named, self._takes_everything = list(parameters), takes_all
+        self._bound = {}
 
-    def calls(self, pairs: Sequence[Pair], extras: Mapping[str, Any]) -> list[dict[str, Any]]:
-        rows = self._scorer.rows
-        columns = {name: [row.get(name) for row in rows] for name in {name: None for row in rows for name in row}}
-        offered = columns | dict(extras) | {"trainer_state": self._scorer.state()}
-        wanted = {name: value for name, value in offered.items() if self._takes_everything or name in self._named}
-        return [wanted | {name: own_copy(wanted[name]) for name in wanted.keys() & columns.keys() - {"environments"}}]
+    def calls(self, pairs: Sequence[Pair], state: Any, rows: Sequence[int] | None = None) -> list[Call]:
+        arguments = [
+            {
+                name: value if name == "environments" else own_copy(value)
+                for name, value in row.items()
+                if self._wants(name)
+            }
+            for row in self._scorer.rows
+        ]
+        if "think_prefilled" in self._named or self._inner is think_format_reward:
+            arguments = [
+                row | {"think_prefilled": p.think_prefilled} for row, (p, _) in zip(arguments, pairs, strict=True)
+            ]
+        return [self._batch_call(range(len(pairs)), arguments, self._scorer.state())]
 
     @property
     def _convention(self) -> str:

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from groupwise.redaction import redacted
+from groupwise.types import Scores
 
 _CHUNK_CHARACTERS = 500_000
 # Most of a line, and of the time to parse it. Text cannot match, since its quotes are escaped.
@@ -24,7 +25,10 @@ class ShownGroup(NamedTuple):
 
 def read_group(line: bytes) -> ShownGroup:
     group = json.loads(_LOGPS.sub(b"", line))
-    rollouts = [_rollout(each, group.get("reward_weights")) for each in group["rollouts"]]
+    saved = group["rollouts"]
+    scores = Scores({name: [each["rewards"][name] for each in saved] for name in saved[0]["rewards"]})
+    rows = zip(saved, scores.neutral_rows([0] * len(saved)), strict=True)
+    rollouts = [_rollout(each, row, group.get("reward_weights")) for each, row in rows]
     totals = [each["reward"] for each in rollouts if each["reward"] is not None]
     facts = {
         "step": group["policy_version"] + 1,
@@ -58,9 +62,11 @@ def _chunk(texts: list[str]) -> str:
     return base64.b64encode(zlib.compress(f"[{','.join(texts)}]".encode(), level=3)).decode()
 
 
-def _rollout(rollout: Mapping[str, Any], weights: list[float] | None) -> dict[str, Any]:
+def _rollout(
+    rollout: Mapping[str, Any], scores: tuple[float | None, ...], weights: list[float] | None
+) -> dict[str, Any]:
     rewards, turns = rollout["rewards"], rollout.get("turns", ())
-    weighed = zip(rewards.values(), weights or [1] * len(rewards), strict=True)
+    weighed = zip(scores, weights or [1] * len(rewards), strict=True)
     terms = [float(reward) * weight for reward, weight in weighed if reward is not None]
     parts = [{"role": "text", "text": str(rollout["completion"])}]
     if turns:

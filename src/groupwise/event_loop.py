@@ -1,0 +1,165 @@
+"""The event loops: one for groupwise's own requests, and one for users' async code, which may block.
+
+Users' code shares a loop, since a client or a semaphore that two functions use belongs to one. So that a call which
+blocks does not stall it, the code between two awaits runs on another thread. The loop waits for that briefly, and
+then goes on.
+"""
+
+import asyncio
+import sys
+import types
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from concurrent.futures import Future, wait
+from contextvars import copy_context
+from functools import cache, partial
+from queue import SimpleQueue
+from threading import Event, Thread
+from typing import Any
+
+_PATIENCE, _PATIENCE_WHILE_ONE_BLOCKS = 0.2, 0.01  # seconds
+
+
+class Worker:
+    """Runs jobs in turn on one thread, since things such as an SQLite connection belong to the one that made them.
+
+    The standard executors join their threads at exit, so one call that hangs would keep the process alive.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[tuple[Future, Callable[[], Any]] | None] = SimpleQueue()
+        self._awaited: Future | None = None
+        Thread(target=self._work, name="groupwise-worker", daemon=True).start()
+
+    def submit(self, job: Callable[[], Any]) -> Future:
+        self._jobs.put((future := Future[Any](), job))
+        return future
+
+    def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
+        """For use in a job. The function may be async."""
+        result = function(*arguments, **keywords)
+        if not isinstance(result, Awaitable):
+            return result
+        self._awaited = on_the_users_loop(without_blocking(result))
+        return self._awaited.result()
+
+    def cancel(self) -> None:
+        """Ends an async call. Nothing can end a plain one from outside its thread."""
+        if self._awaited is not None:
+            self._awaited.cancel()
+
+    def retire(self) -> None:
+        self._jobs.put(None)
+
+    def _work(self) -> None:
+        for future, job in iter(self._jobs.get, None):
+            try:
+                future.set_result(job())
+            except BaseException as error:
+                future.set_exception(error)
+
+
+def on_the_users_loop(coroutine: Coroutine[Any, Any, Any]) -> Future:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop("users"))
+
+
+def on_our_own_loop(coroutine: Coroutine[Any, Any, Any]) -> Future:
+    return asyncio.run_coroutine_threadsafe(coroutine, _loop("requests"))
+
+
+async def without_blocking(awaitable: Awaitable[Any]) -> Any:
+    """Awaits users' code, and lets the loop go on whenever that blocks."""
+
+    async def awaited() -> Any:
+        try:
+            return await awaitable
+        except SystemExit as error:  # it would stop the loop for everyone
+            raise RuntimeError(f"it called exit({error.code!r})") from error
+
+    return await _step_by_step(awaited())
+
+
+@types.coroutine
+def _step_by_step(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    context, advance = copy_context(), partial(coroutine.send, None)
+    while True:
+        awaited, error = yield from _Step(partial(context.run, advance)).outcome().__await__()
+        if isinstance(error, StopIteration):
+            return error.value
+        if error is not None:
+            raise error
+        try:
+            advance = partial(coroutine.send, (yield awaited))
+        except (Exception, asyncio.CancelledError) as thrown:
+            advance = partial(coroutine.throw, thrown)
+
+
+class _Step:
+    """A coroutine's code from one await to the next. It may touch the loop only while the loop is waiting for it."""
+
+    blocking = 0  # how many steps the loop has gone on without
+
+    def __init__(self, advance: Callable[[], Any]) -> None:
+        self._advance, self._loop, self._hooks = advance, asyncio.get_running_loop(), sys.get_asyncgen_hooks()
+        self._task: Any = asyncio.current_task()
+        self._its_turn, self._wants_a_turn = Event(), Future[None]()
+        self._its_turn.set()
+
+    async def outcome(self) -> tuple[Any, BaseException | None]:
+        """What the coroutine awaits next, or what it raised."""
+        thread, cancelled = _idle_threads().pop() if _idle_threads() else Worker(), False
+        result = thread.submit(self._run)
+        while wait([result], _PATIENCE_WHILE_ONE_BLOCKS if _Step.blocking else _PATIENCE).not_done:
+            self._wants_a_turn = Future()
+            self._its_turn.clear()
+            _Step.blocking += 1
+            try:
+                await asyncio.wait(
+                    map(asyncio.wrap_future, (result, self._wants_a_turn)), return_when="FIRST_COMPLETED"
+                )
+            except asyncio.CancelledError:  # it takes effect at the coroutine's next await, as it would have
+                cancelled = True
+                self._task.uncancel()
+            _Step.blocking -= 1
+            self._its_turn.set()
+        if cancelled:
+            self._task.cancel()
+        thread.retire() if _idle_threads() else _idle_threads().append(thread)
+        return result.result()
+
+    def _run(self) -> tuple[Any, BaseException | None]:
+        asyncio._set_running_loop(self._loop)
+        sys.set_asyncgen_hooks(*self._hooks)
+        if sys.version_info >= (3, 14):  # where the current task is kept for each thread
+            asyncio.tasks._swap_current_task(self._loop, self._task)
+        sys.setprofile(self._wait_for_a_turn)
+        try:
+            return self._advance(), None
+        except BaseException as error:
+            return None, error
+        finally:
+            sys.setprofile(None)
+
+    def _wait_for_a_turn(self, frame: types.FrameType, event: str, called: Any) -> None:
+        """Called at every call and return. Holds a step that has stopped blocking until the loop waits for it again."""
+        if self._its_turn.is_set():
+            return
+        owners = (called, type(getattr(called, "__self__", None))) if event == "c_call" else ()
+        modules = [frame.f_globals.get("__name__"), *(getattr(each, "__module__", None) for each in owners)]
+        if any(str(name).startswith(("asyncio", "_asyncio", "anyio")) for name in modules):
+            if not self._wants_a_turn.done():
+                self._wants_a_turn.set_result(None)
+            self._its_turn.wait()
+
+
+@cache
+def _idle_threads() -> list[Worker]:
+    """At most one. Until a step blocks, all run on the same thread."""
+    return []
+
+
+@cache
+def _loop(name: str) -> asyncio.AbstractEventLoop:
+    """One for the process, since async clients bind to theirs; on its own thread, since a notebook has a loop."""
+    loop = asyncio.new_event_loop()
+    Thread(target=loop.run_forever, name=f"groupwise-{name}", daemon=True).start()
+    return loop

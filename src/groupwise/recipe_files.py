@@ -1,0 +1,32 @@
+"""A recipe's Python files as modules that any process can import, so that their functions work in a process pool.
+
+A file's module is a submodule of this one, and its name spells the file's path. Two files of one name thus stay apart.
+"""
+
+import os
+import sys
+from importlib import import_module
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import spec_from_file_location
+from pathlib import Path
+from types import ModuleType
+
+__path__: list[str] = []
+
+
+def imported(path: Path) -> ModuleType:
+    return import_module(f"{__name__}.at_{os.fsencode(path.resolve()).hex()}")
+
+
+class _Finder:
+    def find_spec(self, name: str, *_where: object) -> ModuleSpec | None:
+        parent, _, encoded = name.rpartition(".at_")
+        if parent != __name__:
+            return None
+        path = Path(os.fsdecode(bytes.fromhex(encoded)))
+        if str(path.parent) not in sys.path:
+            sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
+        return spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
+
+
+sys.meta_path.append(_Finder())

@@ -1,0 +1,119 @@
+"""The one reading of "the final answer", for completions, gold answers and votes alike."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+# How models open and close their reasoning.
+REASONING = (
+    ("<think>", "</think>"),  # Qwen, DeepSeek, GLM, Nemotron, SmolLM3, Olmo
+    ("<|channel|>analysis", "<|channel|>final<|message|>"),  # gpt-oss
+    ("<|channel>", "<channel|>"),  # Gemma 4
+    ("[THINK]", "[/THINK]"),  # Mistral
+    ("<seed:think>", "</seed:think>"),
+    ("◁think▷", "◁/think▷"),  # Kimi
+    ("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
+    ("<|begin_of_thought|>", "<|end_of_thought|>"),
+    *((f"<{tag}>", f"</{tag}>") for tag in ("thinking", "thought", "reasoning")),
+)
+ALTERNATIVE = r"(?:or|maybe|perhaps|possibly|alternatively|and/or)"
+
+_AROUND_THE_ANSWER = re.compile(r"<\|(?:return|end|START_RESPONSE|END_RESPONSE|(?:begin|end)_of_solution)\|>|<turn\|>")
+_TAGGED = re.compile(r"<(answer|solution|final_answer)>((?:(?!<\1>).)*?)</\1>", re.IGNORECASE | re.DOTALL)
+_BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${}]+))")
+_ANSWER_LINE = re.compile(
+    r"(?:^[ #*_>]{0,12}|(?<=[.!?] )[*_]{0,2}|\b(?=final ))(?:final )?answer[*_]{0,2} ?[:\N{FULLWIDTH COLON}][*_]{0,2}"
+    r"|^ {0,3}[#*]{1,6} ?(?:final )?answer\*{0,2} *$",
+    re.IGNORECASE | re.MULTILINE,
+)
+# As in GSM8K. Anywhere but on the last line, four hashes before words are a heading.
+_HASHES = re.compile(r"(?<!#)####(?!#)(?=[^\n#]*\s*\Z| *[-$]*\d[\d,./]*(?<!\.) *$)", re.MULTILINE)
+_BETWEEN_BOXES = re.compile(rf"[\s$,]*(?:\\text\{{ ?)?(?:(?P<either>{ALTERNATIVE})|and|,) ?\}}?[\s$]*", re.IGNORECASE)
+_MOST_CHARACTERS = 100_000  # of a completion's end that are read
+_MOST_MARKS = 4  # inside each other
+
+
+class Answer(NamedTuple):
+    text: str  # empty if there is none
+    marked: bool = False
+
+
+def opens_reasoning(prompt: str) -> bool:
+    """Whether a rendered prompt ends with a tag such as <think>, so that the completion starts inside its reasoning."""
+    end = prompt.rstrip().removesuffix("thought").removesuffix("<|message|>")
+    return end.endswith(tuple(opening for opening, _ in REASONING))
+
+
+def after_reasoning(completion: str, think_prefilled: bool = False) -> str:
+    """All after the reasoning. Nothing if that never ends, since there is no answer yet."""
+    end = max(completion.rfind(closing) + len(closing) if closing in completion else 0 for _, closing in REASONING)
+    said = completion[end:]
+    if (think_prefilled and not end) or any(opening in said for opening, _ in REASONING):
+        return ""
+    return _AROUND_THE_ANSWER.sub("", said).strip()
+
+
+def tagged_answer(said: str) -> str | None:
+    """What the last answer tags hold."""
+    found = _TAGGED.findall(said[-_MOST_CHARACTERS:])
+    return found[-1][1].strip() if found else None
+
+
+def final_answer(completion: str, think_prefilled: bool = False) -> Answer:
+    """After the reasoning: what answer tags hold, or else the last box, `Answer:` line or `####`, or else all of it."""
+    answer = Answer(after_reasoning(completion, think_prefilled)[-_MOST_CHARACTERS:])
+    for _ in range(_MOST_MARKS):
+        if (inner := tagged_answer(answer.text)) is None and (inner := _last_marked(answer.text)) is None:
+            break
+        answer = Answer(inner.strip(), marked=True)
+    return answer
+
+
+def bare(text: str) -> str:
+    r"""Without what only dresses an answer: bold, dollar signs, \text{} and a full stop."""
+    for _ in range(_MOST_MARKS):
+        text = re.sub(r"(?:(?<!\\right)\.|(?<!\\)\\[,;!])\Z", "", text.strip())
+        match = re.fullmatch(
+            r"\*\*([^*]+)\*\*|\$\$?([^$]+)\$\$?|\\[(\[]((?:(?!\\[)\]]).)+)\\[)\]]|\\(?:text|math)(?:bf|rm)?\{([^{}]*)\}",
+            text.strip(),
+            re.DOTALL,
+        )
+        if match is None:
+            break
+        text = next(group for group in match.groups() if group is not None)
+    return text.strip()
+
+
+def _last_marked(text: str) -> str | None:
+    lines = [match.end() for pattern in (_ANSWER_LINE, _HASHES) for match in pattern.finditer(text)]
+    boxes, line = list(_boxes(text)), max(lines, default=-1)
+    if boxes and boxes[-1][1] > line:
+        return _joined(text, boxes)
+    if line < 0:
+        return None
+    return text[line:].partition("\n")[0].strip(" \r\t") or text[line:]
+
+
+def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
+    """The start, end and content of each. One that is never closed holds no answer."""
+    end = 0
+    while match := _BOX.search(text, end):
+        depth, end, content = 1, match.end(), match[1]
+        while content is None:
+            if (brace := re.compile(r"\\.|[{}]").search(text, end)) is None:
+                end, content = len(text), ""
+                break
+            depth, end = depth + {"{": 1, "}": -1}.get(brace[0], 0), brace.end()
+            content = None if depth else text[match.end() : end - 1]
+        yield match.start(), end, content
+
+
+def _joined(text: str, boxes: list[tuple[int, int, str]]) -> str:
+    """The last box. Boxes that stand side by side are one answer: a list, or alternatives."""
+    start, _, content = boxes.pop()
+    contents, joiner = [content], ", "
+    while boxes and start - boxes[-1][1] < 40 and (between := _BETWEEN_BOXES.fullmatch(text, boxes[-1][1], start)):
+        start, _, content = boxes.pop()
+        contents.append(content)
+        joiner = " or " if between["either"] else joiner
+    return joiner.join(dict.fromkeys(reversed(contents)))

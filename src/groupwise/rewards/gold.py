@@ -1,0 +1,73 @@
+"""A row's gold answer, as people store it. It is read whole, by the rules for a completion, or it is refused."""
+
+import ast
+import json
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from decimal import Decimal
+from numbers import Real
+from typing import Any, NamedTuple
+
+from groupwise.errors import GroupwiseError
+from groupwise.rewards.answers import final_answer
+
+_KEYS = ("ground_truth", "answer", "target", "value", "text")
+_SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!|#+)")
+_LONGEST_LITERAL = 10_000
+
+
+class Gold(NamedTuple):
+    text: str  # without its marker
+    is_number: bool = False  # it was stored as one, so its spelling means nothing
+
+
+def golds_in(answer: Any, *, as_text: bool = False) -> list[Gold]:
+    """Each answer that is accepted. Empty if the row has none.
+
+    With `as_text`, a list of several saved as text is refused, since that text may itself be the answer.
+    """
+    saved = literal(answer)
+    if isinstance(saved, Mapping) and _keys_of(saved):
+        answer = saved
+    elif isinstance(saved, list) and (len(saved) < 2 or all(isinstance(each, str) for each in saved)):
+        if as_text and len(saved) > 1:
+            raise unreadable(answer, "one answer or a list of several", "Store a real list, or put it in <answer> tags")
+        answer = [*saved, answer] if as_text else saved
+    return _golds(answer)
+
+
+def literal(cell: Any) -> Any:
+    """The list or dict that a table's cell spells, if it spells one."""
+    if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{") and len(cell) <= _LONGEST_LITERAL:
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+                return parse(cell.strip())
+    return None
+
+
+def unreadable(answer: Any, kind: str, fix: str) -> GroupwiseError:
+    return GroupwiseError(f"The answer {answer!r:.80} cannot be read as {kind}. {fix}.")
+
+
+def _golds(answer: Any) -> list[Gold]:
+    answer = answer.tolist() if hasattr(answer, "tolist") else answer
+    if answer is None or answer != answer:
+        return []
+    if isinstance(answer, list | tuple | set | frozenset):
+        return [gold for each in answer for gold in _golds(each)]
+    if isinstance(answer, Mapping):
+        if len(keys := _keys_of(answer)) != 1:
+            raise unreadable(answer, "an answer", f"A dict needs just one of the keys {', '.join(_KEYS)}")
+        return _golds([answer[keys[0]], answer.get("aliases")])
+    if isinstance(answer, Real | Decimal) and not isinstance(answer, bool):
+        return [Gold(format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer), is_number=True)]
+    if not (text := str(answer).strip()):
+        return []
+    if _SPREADSHEET_ERROR.fullmatch(text) or not (read := final_answer(text).text):
+        raise unreadable(answer, "an answer", "Correct the row, or leave its answer empty")
+    return [Gold(read)]
+
+
+def _keys_of(answer: Mapping[Any, Any]) -> list[str]:
+    return [key for key in _KEYS if key in answer]
