@@ -8,7 +8,9 @@ objective:
   mask_truncated_completions: false # rambling on to the limit is a mistake to learn from
 config:
   steps: 30
-  learning_rate: 1e-5
+  prompts_per_batch: 16
+  learning_rate: 5e-6 # larger steps make it forget one of the two joins
+  warmup_steps: 5
   lr_scheduler_type: constant
   max_new_tokens: 48
   reward_workers: 2
