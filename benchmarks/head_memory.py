@@ -16,11 +16,12 @@ def _peak_with_vocabulary(size: int) -> float:
     """One whole step, with KL and the entropy bonus, of a model so narrow that its head is nearly all of it."""
     shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = LlamaConfig(vocab_size=size, max_position_embeddings=2 * _LONG_COMPLETION, eos_token_id=None, **shape)
+    vocabulary = {"go": 0} | {str(number): number for number in range(1, size)}
     (step,) = gw.Trainer(
         LlamaForCausalLM(config),
         [{"prompt": "go"}],
         hashed,
-        tokenizer=PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"go": 0}, unk_token="go"))),
+        tokenizer=PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(vocabulary, unk_token="go"))),
         objective=gw.Objective.preset("grpo", beta=0.01, entropy_coef=0.01),
         config=gw.TrainConfig(
             steps=1, prompts_per_batch=1, group_size=GROUP_SIZE, max_new_tokens=_LONG_COMPLETION, device="cpu"

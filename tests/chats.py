@@ -3,7 +3,9 @@
 from copy import deepcopy
 from functools import cache
 from itertools import cycle
+from pathlib import Path
 
+import pytest
 from transformers import AutoTokenizer
 
 from groupwise import TrainConfig, Trainer
@@ -57,13 +59,18 @@ def _stock():
     return AutoTokenizer.from_pretrained(SMOLLM)
 
 
+def _published(name):
+    """TRL's package holds copies of them."""
+    return (Path(pytest.importorskip("trl").__file__).parent / f"chat_templates/{name}.jinja").read_text()
+
+
 @cache
 def chat_tokenizer(template=None):
-    """With None, its own template, which has no generation tags and no tools."""
+    """With None, its own template, which has no generation tags and no tools. Other names are of real models'."""
     if template is None:
         return _stock()
     tokenizer = deepcopy(_stock())
-    tokenizer.chat_template = TEMPLATES[template]
+    tokenizer.chat_template = TEMPLATES.get(template) or _published(template)
     return tokenizer
 
 

@@ -122,9 +122,9 @@ def test_the_moved_verl_job(tmp_path):
     assert CliRunner().invoke(app, ["train", "job.yaml", *small.split()], catch_exceptions=False).exit_code == 0
     first = read_lines(tmp_path / "runs/moved/metrics.jsonl")[0]
     assert (first["rewards/compute_score/gold"], first["rewards/compute_score/index"]) == (7, 1.5)
-    built_in = ["--rewards", "[final_number]", "--data", "{data: train.parquet, rename: {reward_model: answer}}"]
-    words = ["train", "job.yaml", *small.split(), *built_in, "--evaluate", "null", "--eval_steps", "null", "--check"]
-    assert "final_number" in CliRunner().invoke(app, words, catch_exceptions=False).stdout
+    built_in = "--rewards [final_number] --evaluate None --eval_steps None --output_dir other --check"
+    words = ["train", "job.yaml", *small.split(), *built_in.split()]
+    assert "Reward final_number: mean" in CliRunner().invoke(app, words, catch_exceptions=False).stdout
 
 
 def test_the_first_run(tmp_path):

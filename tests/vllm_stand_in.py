@@ -67,10 +67,12 @@ class StandIn:
         return AutoModelForCausalLM.from_pretrained(self.folder, **self._overrides)
 
     @torch.no_grad()
-    def _complete(self, model, prompt, max_tokens, seed, temperature, top_k, stop_token_ids, **_):
+    def _complete(self, model, prompt, max_tokens, seed, temperature, top_k, stop_token_ids, logit_bias=None, **_):
         draws, tokens, logps = random.Random(seed), [], []
         while len(tokens) < max_tokens and not set(tokens) & set(stop_token_ids):
             logits = self.models[model](torch.tensor([prompt + tokens])).logits[0, -1] / (temperature or 1e-6)
+            for token, bias in (logit_bias or {}).items():
+                logits[int(token)] += bias / (temperature or 1e-6)
             if top_k:
                 logits[logits < logits.topk(top_k).values[-1]] = -torch.inf
             tokens += draws.choices(range(len(logits)), logits.softmax(0).tolist())

@@ -1,13 +1,13 @@
 """Checks on option values. Each takes the option's name and value, and returns the value in its canonical form."""
 
 import dataclasses
-import math
 import re
+import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
 
-from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.errors import GroupwiseError, quoted, unknown_name
 from groupwise.redaction import Url
 
 Check = Callable[[str, Any], Any]
@@ -21,22 +21,28 @@ def number(
     wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
 
     def check(name: str, value: Any) -> float:
-        if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value):
-            raise GroupwiseError(f"{name} must be a finite number, not {value!r}.")
+        if isinstance(value, bool) or not isinstance(value, Real) or not _is_finite(value):
+            raise GroupwiseError(f"{name} must be a finite number, not {quoted(value)}.")
         given = float(value)
         too_low = (at_least is not None and given < at_least) or (above is not None and given <= above)
         too_high = (at_most is not None and given > at_most) or (below is not None and given >= below)
         if too_low or too_high:
-            raise GroupwiseError(f"{name} must be {wanted}, not {value!r}.")
+            raise GroupwiseError(f"{name} must be {wanted}, not {quoted(value)}.")
         return given
 
     return check
 
 
+def _is_finite(value: Any) -> bool:
+    return abs(value) <= sys.float_info.max  # math.isfinite raises on a long integer
+
+
 def whole(*, at_least: int) -> Check:
     def check(name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
-            raise GroupwiseError(f"{name} must be a whole number of at least {at_least}, not {value!r}.")
+            raise GroupwiseError(f"{name} must be a whole number of at least {at_least}, not {quoted(value)}.")
+        if int(value).bit_length() > 64:
+            raise GroupwiseError(f"{name} must be below 2**64, not {quoted(value)}.")
         return int(value)
 
     return check
@@ -44,13 +50,15 @@ def whole(*, at_least: int) -> Check:
 
 def flag(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise GroupwiseError(f"{name} must be true or false, not {value!r}.")
+        raise GroupwiseError(f"{name} must be true or false, not {quoted(value)}.")
     return value
 
 
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
-        raise GroupwiseError(f"{name} must be text that is not empty, not {value!r}. In a recipe, put it in quotes.")
+        raise GroupwiseError(
+            f"{name} must be text that is not empty, not {quoted(value)}. In a recipe, put it in quotes."
+        )
     return value
 
 
@@ -68,7 +76,7 @@ def address(name: str, value: Any, schemes: str = "https?") -> Url:
 
 def mapping(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
-        raise GroupwiseError(f"{name} must map names to values, not {value!r}.")
+        raise GroupwiseError(f"{name} must map names to values, not {quoted(value)}.")
     return dict(value)
 
 

@@ -2,6 +2,7 @@
 
 import difflib
 import os
+import reprlib
 import warnings
 from collections.abc import Iterable
 from importlib import import_module
@@ -11,12 +12,18 @@ from typing import Any
 
 from groupwise.redaction import printable, redacted
 
+_LONGEST_MESSAGE = 3000
+_LONGEST_VALUE = 100
+
 
 class GroupwiseError(ValueError):
     """Something the user can fix. The message says what and how, and holds no secret or terminal escape."""
 
     def __init__(self, message: object = "") -> None:
-        super().__init__("\n".join(map(printable, redacted(str(message)).split("\n"))))
+        text = redacted(str(message))
+        if len(text) > _LONGEST_MESSAGE:  # its start has the cause, and its end the fix
+            text = f"{text[: _LONGEST_MESSAGE // 2]} ... {text[-_LONGEST_MESSAGE // 2 :]}"
+        super().__init__("\n".join(map(printable, text.split("\n"))))
 
 
 class FolderTaken(GroupwiseError):
@@ -46,12 +53,30 @@ class GroupwiseWarning(UserWarning):
     """The run goes on, but probably not as the user meant."""
 
 
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxlevel, self.maxother = 3, _LONGEST_VALUE
+
+    def repr_str(self, x: str, level: int) -> str:
+        return repr(redacted(x[: 10 * _LONGEST_VALUE]))  # before it is cut, or half a secret would be left
+
+    def repr_int(self, x: int, level: int) -> str:
+        return repr(x) if x.bit_length() < 256 else f"a number of {x.bit_length() * 0.30103:,.0f} digits"
+
+
+def quoted(value: object) -> str:
+    """A value for a message, shortened, however large or deep it is."""
+    text = _ShortRepr().repr(value)
+    return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
+
+
 def unknown_name(kind: str, name: object, accepted: Iterable[str]) -> GroupwiseError:
     """The error for a name that is not among `accepted`, with the nearest one and the whole list."""
     names = list(accepted)
-    nearest = difflib.get_close_matches(str(name).lower(), names, n=1)
+    nearest = difflib.get_close_matches(str(name)[:_LONGEST_VALUE].lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return GroupwiseError(f"Unknown {kind} {name!r}.{hint} Accepted: {', '.join(names)}.")
+    return GroupwiseError(f"Unknown {kind} {quoted(name)}.{hint} Accepted: {', '.join(names)}.")
 
 
 def is_first_rank() -> bool:

@@ -46,6 +46,7 @@ class Prompt:
     pictures: tuple[Any, ...] = ()  # paths, bytes or PIL images
     images: Images | None = None  # once it is drawn. Until then `token_ids` has just one mark for each picture
     think_prefilled: bool = False  # it ends with a tag such as <think>. Set when it is scored
+    tools: tuple[Mapping[str, Any], ...] = ()  # the schemas that its row lists, in place of the trainer's
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,6 +58,7 @@ class Turn:
     tool_calls: int = 0
     tool_failures: int = 0
     tool_outcomes: tuple[ToolOutcome, ...] = ()  # of the calls whose arguments were not rejected
+    oversized_reply: str | None = None  # whose reply to it was, all by itself, longer than an episode may be
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +82,10 @@ class Rollout:
     @property
     def truncated(self) -> bool:
         return self.finish_reason == "length"
+
+    @property
+    def oversized_reply(self) -> str | None:
+        return self.turns[-1].oversized_reply if self.turns else None
 
     @property
     def failed(self) -> bool:
@@ -157,6 +163,30 @@ def find_column(row: Mapping[str, Any], name: str) -> str | None:
         return name
     matches = [column for column in row if str(column).strip().lower() == name.lower()]
     return matches[0] if len(matches) == 1 else None
+
+
+MISSING: Any = object()
+
+
+def find_field(row: Mapping[str, Any], name: str) -> Any:
+    """The value of a column, or by a dotted name such as extra_info.tests.0 of a field inside one. Else MISSING."""
+    if (column := find_column(row, name)) is not None:
+        return row[column]
+    value: Any = row
+    for part in name.split("."):
+        if isinstance(value, Mapping) and (key := find_column(value, part)) is not None:
+            value = value[key]
+        elif part.isdecimal() and len(part) < 10 and isinstance(value, list | tuple):
+            value = value[int(part)] if int(part) < len(value) else MISSING
+        else:
+            return MISSING
+    return value
+
+
+def cells_of(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
+    """`find_field` of each row, but quicker where they spell the column alike."""
+    column = find_column(rows[0], name) or name
+    return [row[column] if column in row else find_field(row, name) for row in rows]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

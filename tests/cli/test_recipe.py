@@ -63,6 +63,59 @@ def test_flags_override_the_recipe():
     assert arguments["objective"] == Objective.preset("luspo", beta=0.01, epsilon=0.1)
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("system_prompt: None", None),
+        ("system_prompt: none", None),
+        ("system_prompt: 'None'", "None"),
+        ("system_prompt: No", "No"),
+        ("system_prompt: Be brief.  # a comment", "Be brief."),
+        ("system_prompt: 'End with #### and \\boxed{}'", "End with #### and \\boxed{}"),
+        ("seed: 0100", 100),
+        ("seed: 0009 # a comment", 9),
+        ("output_dir: 1.10", "1.10"),
+        ("output_dir: 2024-01-01", "2024-01-01"),
+        ("output_dir: 12:30", "12:30"),
+        ("max_grad_norm: None", None),
+        ("stop_strings: [007, no]", ("007", "no")),
+        ("report_to: none", ()),
+    ],
+)
+def test_a_value_is_read_as_it_was_meant(line, expected):
+    assert getattr(read(f"{RECIPE}  {line}\n")["config"], line.partition(":")[0]) == expected
+
+
+def test_none_is_still_a_choice_and_a_functions_own_settings_keep_their_types():
+    Path("own.py").write_text("def f(completion, model, data, mode): return model, data, mode")
+    text = RECIPE.replace("[final_number]", "[own.py:f: {model: 7, data: [1.5], mode: none}]")
+    arguments = read(text.replace("beta: 1e-2", "scale_rewards: None"), "--system_prompt", "None")
+    assert (arguments["rewards"][0](""), arguments["objective"].scale_rewards) == ((7, [1.5], "none"), "none")
+    assert arguments["config"].system_prompt is None
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("system_prompt: End with #### and the number", "would end at the # after 'End with'"),
+        ("prompt_template: Count the # of {things}", "would end at the #"),
+        ("stop_strings: ####", "would end at the #"),
+        ('system_prompt: "Use \\boxed{}"', r"has \\boxed in double quotes"),
+        ("seed: !!int x", "has 'x', which is no int"),
+    ],
+)
+def test_a_value_that_yaml_would_change_is_refused_with_its_line(line, message):
+    with pytest.raises(GroupwiseError, match=f"my.yaml, line 10 {message}"):
+        read(f"{RECIPE}  {line}\n")
+
+
+def test_a_flag_can_give_a_source_and_a_pattern_is_tried_beside_the_recipe():
+    assert read(RECIPE, "--data", "{data: a.csv, encoding: 1252}")["data"] == Source("a.csv", encoding="1252")
+    Path("task").mkdir()
+    Path("task/part-1.jsonl").touch()
+    assert read(RECIPE.replace("rows.", "part-*."), path=Path("task/my.yaml"))["data"] == "task/part-*.jsonl"
+
+
 def test_files_are_found_beside_the_recipe(own_registries):
     Path("task").mkdir()
     Path("task/rows.jsonl").touch()

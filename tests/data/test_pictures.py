@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from groupwise import GroupwiseError
-from groupwise.data.feed import Feed
 from groupwise.data.prompts import PromptEncoder
 from groupwise.data.sight import Sight
+from tests.data.reading import feed
 from tests.tiny import Echo, tiny_trainer, vowels
 from tests.tiny_vision import FIRST, VISION, own_inputs, picture
 from tests.training.test_conversations import stored
@@ -22,7 +22,7 @@ TEXT = {"type": "text", "text": "say:"}
 
 def first(data):
     encode = PromptEncoder(PROCESSOR.tokenizer, sight=Sight(PROCESSOR, [FIRST]))
-    return Feed(data, encode, lambda _: None, max_prompt_length=None).first
+    return feed(data, encode).first
 
 
 def encoded(image, **options):
@@ -59,6 +59,20 @@ def test_every_way_to_give_a_picture(tmp_path):
     assert first([{"prompt": "say:", "image": picture(1)}]).images != prompts[0].images
 
 
+@pytest.mark.parametrize("mark", ["<image>", "<|image_pad|>", "<|vision_start|><|image_pad|><|vision_end|>"])
+def test_a_mark_in_the_text_says_where_each_picture_goes(mark):
+    image, images = {"type": "image"}, [picture(0), picture(1)]
+    want = first([{"prompt": chat(TEXT, image, {"type": "text", "text": " or "}, image), "images": images}])
+    for prompt in (f"say:{mark} or {mark}", [{"from": "human", "value": f"say:{mark} or {mark}"}]):
+        got = first([{"prompt": prompt, "images": [{"bytes": encoded(each)} for each in images]}])
+        assert (got.token_ids, got.images) == (want.token_ids, want.images)
+
+
+def test_a_missing_picture_far_down_a_file_is_named_at_the_start():
+    with pytest.raises(GroupwiseError, match="row 301: there is no picture"):
+        first([{"prompt": "a", "image": ""}] * 300 + [{"prompt": "a", "image": "missing.png"}])
+
+
 @pytest.mark.parametrize("cell", [None, "", [], float("nan")], ids=repr)
 def test_an_empty_cell_is_no_picture(cell):
     prompt = first([{"prompt": "say:", "image": cell}])
@@ -93,7 +107,7 @@ def test_what_is_transparent_is_white():
         ({"image": picture(0), "images": [picture(1)]}, "Keep one column"),
         ({"prompt": chat({"type": "image"}, TEXT)}, r"0 picture\(s\) in its columns, and 1 empty"),
         ({"prompt": chat({"type": "video", "path": "a.mp4"})}, "must have the type text or image"),
-        ({"prompt": "<|image_pad|> say:", "image": picture(0)}, "remove it from the text"),
+        ({"prompt": "<image><image> say:", "image": picture(0)}, r"1 picture\(s\) in its columns, and 2 empty"),
         ({"prompt": "<|image_pad|> say:"}, "and no picture"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

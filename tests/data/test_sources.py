@@ -8,18 +8,12 @@ import pytest
 from datasets import Dataset
 
 from groupwise import GroupwiseError, GroupwiseWarning, Source
-from groupwise.data.feed import Feed
-from groupwise.data.prompts import PromptEncoder
-from groupwise.data.rows import read_rows
-from tests.tiny import tiny_tokenizer, tiny_trainer
+from tests.data.reading import feed, read_rows
+from tests.tiny import tiny_trainer
 
 
 def rows(letter, count):
     return [{"prompt": f"{letter}{number}"} for number in range(count)]
-
-
-def feed(data):
-    return Feed(data, PromptEncoder(tiny_tokenizer()), lambda _: None, max_prompt_length=None)
 
 
 def contents(prompts):
@@ -74,7 +68,7 @@ def test_a_dataset_repository(tmp_path, monkeypatch, streaming):
         (lambda: Source(rows("a", 1), weight=0), "weight must be above 0"),
         (lambda: Source(rows("a", 1), rename={"question": "prompt"}), "lacks a column that rename names"),
         (lambda: Source([{"prompt": "a", "q": "b"}], rename={"q": "prompt"}), "two columns of data, row 1 one name"),
-        (lambda: [{"prompt": "a", "page": "x" * 20_000_000}], "row 1 has 20,000,001 characters, and the limit is"),
+        (lambda: [{"prompt": "a", "page": "x" * 20_000_000}], "row 1 has over 20,000,000 characters"),
     ],
 )
 def test_a_mistake_names_its_fix(make, message):

@@ -43,7 +43,7 @@ def test_the_same_with_pictures(kind):
     assert isinstance(policy, TreePolicy) == (claimed_paths()[kind] == "Prefix tree"), getattr(policy, "reason", "")
 
     prompts, completions = (
-        trainer._loop.player.task.feed(data, trainer.config, False).one_pass,
+        trainer._loop.player.task.feed(data, trainer.config, False).one_pass([]),
         [(7, 8, 9), (7, 10, 11)],
     )
     rows = [Row.of(prompt.token_ids, prompt.images, each) for prompt in prompts for each in completions]
@@ -57,6 +57,7 @@ def test_the_same_with_pictures(kind):
     assert_same_gradients(take_gradients(trainer.model), take_gradients(twin))
 
     banned = [getattr(twin.config, name) for name in ("image_token_id", "video_token_id") if hasattr(twin.config, name)]
+    banned += range(len(processor.tokenizer), twin.config.get_text_config().vocab_size)
     with pytest.warns(GroupwiseWarning, match="samples are alike"):
         groups, _ = trainer._answer(data, 2, temperature=0)
     for row, group in zip(data, groups, strict=True):

@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from groupwise import GroupwiseError
+from groupwise.data.chat import Chat
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.policies import PlainPolicy
 from groupwise.policy.probe import choose_policy
@@ -25,7 +26,7 @@ from groupwise.policy.rows import Row
 from groupwise.sampling.draft import Draft, StopRule
 from groupwise.sampling.draw import extend, filtered
 from groupwise.sampling.settings import SamplingSettings
-from groupwise.training.machinery import make_sampler
+from groupwise.training.machinery import make_sampler, token_rules
 from groupwise.types import Prompt
 from tests.tiny import ARCHITECTURES, BOS, END, EOS, ID, ON_THE_FALLBACK, alone, tiny_model, tiny_tokenizer
 
@@ -43,7 +44,8 @@ both_engines = pytest.mark.parametrize("make_policy", [choose_policy, PlainPolic
 
 
 def sampler_of(policy, tokenizer=None):
-    return make_sampler(policy, tokenizer or tiny_tokenizer(), TokenBudget(policy))
+    tokenizer = tokenizer or tiny_tokenizer()
+    return make_sampler(policy, tokenizer, token_rules(policy.model, Chat(tokenizer)), TokenBudget(policy))
 
 
 def sample(sampler, prompts=PROMPTS, size=4, seed="0", **settings):

@@ -1,8 +1,10 @@
 """Epochs, remainders, streams and prompts that are too long."""
 
 import pytest
+from datasets import Dataset
 
-from groupwise import GroupwiseError, GroupwiseWarning
+from groupwise import GroupwiseWarning, Source
+from tests.runs import untimed
 from tests.tiny import rows, tiny_model, tiny_trainer
 
 
@@ -51,8 +53,31 @@ def test_a_stream_that_can_be_read_again_starts_over():
             return iter(rows(10))
 
     assert batches(Stream())[0][1] == [6, 7, 8, 9, *range(10), 0, 1]
-    with pytest.raises(GroupwiseError, match="Shuffle the stream itself"):
-        batches(Stream(), shuffle_dataset=True)
+
+
+class Repeatable:
+    def __iter__(self):
+        return iter(rows(16))
+
+
+@pytest.mark.parametrize(
+    "stream", [Repeatable(), Dataset.from_list(rows(16)).to_iterable_dataset(2)], ids=["own", "hub"]
+)
+def test_a_shuffled_stream_has_a_new_order_in_each_epoch_and_resumes(stream, tmp_path):
+    seen, _ = batches(stream, shuffle_dataset=True, steps=3)
+    assert [sorted(epoch) for epoch in seen] == [list(range(16))] * 3
+    assert len({*map(tuple, seen), tuple(range(16))}) == 4
+    options = {"shuffle_dataset": True, "output_dir": tmp_path, "lr_scheduler_type": "constant"}
+    assert batches(stream, steps=2, **options)[0] + batches(stream, steps=3, **options)[0] == seen
+
+
+def test_a_run_with_long_prompts_resumes_at_its_place_in_a_later_epoch(tmp_path):
+    options = {"prompts_per_batch": 5, "max_prompt_length": 8, "lr_scheduler_type": "constant"}
+    data = [Source(rows(9), weight=2), Source(Repeatable())]
+    with pytest.warns(GroupwiseWarning, match="too long"):
+        seen, history = batches(data, steps=5, **options)
+        parts = [batches(data, steps=steps, output_dir=tmp_path, **options) for steps in (3, 5)]
+    assert (parts[0][0] + parts[1][0], untimed(parts[1][1])) == (seen, untimed(history))
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from groupwise.training import server_weights
 from tests.processes import on_ranks
 from tests.runs import kept_steps, read_lines, stopped
 from tests.servers import saved, served_model, serving
-from tests.tiny import Echo, alone, rows, tiny_trainer
+from tests.tiny import Echo, alone, rows, tiny_tokenizer, tiny_trainer
 
 GAP = "sampling/sampling_logp_difference/max"
 LORA = {"r": 4, "target_modules": "all-linear"}
@@ -39,6 +39,14 @@ def test_the_server_follows_the_updates_of_tied_weights_and_forgets_cached_promp
     history = served_trainer(url, data=long, steps=3, prompts_per_batch=1, temperature=0.7).train()
     assert_follows_the_updates(history)
     assert history[-1]["sampling/surviving_weight"] == pytest.approx(1, abs=ROUNDING)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_ids_that_the_tokenizer_lacks_are_drawn_again(url, temperature):
+    narrow = tiny_tokenizer()
+    narrow.get_vocab = lambda: {str(token): token for token in range(20)}
+    groups, _ = served_trainer(url, tokenizer=narrow)._answer(rows(4), 1, temperature=temperature, stop_token_ids=())
+    assert 6 <= max(token for group in groups for token in group.rollouts[0].token_ids) < 20
 
 
 def test_an_adapter_is_merged_for_a_server_that_takes_none(url):

@@ -1,6 +1,7 @@
 """A recipe and its flags, as the arguments of `Trainer`."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -8,16 +9,30 @@ from groupwise.checks import text
 from groupwise.cli import references
 from groupwise.cli.references import located, section
 from groupwise.cli.runs import run_folder
-from groupwise.cli.yaml_text import key_name, parse_yaml
-from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.errors import GroupwiseError, quoted, unknown_name
 from groupwise.objective.objective import Objective, option_names
 from groupwise.training.config import TrainConfig
 from groupwise.training.evaluation import KEYS as _EVALUATE_KEYS
+from groupwise.yaml_text import Keys, key_name, parse_yaml, read_yaml
 
 _TEXT_FLAGS = (
     *("model", "ref_model", "tokenizer", "data", "conversations"),
     *("output_dir", "prompt_column", "prompt_template", "system_prompt", "vllm_server_base_url"),
     *("project", "run_name", "vote", "success_reward"),
+)
+_SOURCES = ("data", "conversations", "evaluate", "evaluate.data")
+_UNSET_BY_DEFAULT = [each.name for each in fields(TrainConfig) if each.default is None]
+_KNOWN = Keys(
+    text={
+        *(*_TEXT_FLAGS, "rewards.regex", "rewards.regex.pattern", "evaluate.stop_strings", "evaluate.success_reward"),
+        *(f"config.{name}" for name in (*_TEXT_FLAGS, "stop_strings", "metric_for_best_model")),
+        *(source + key for source in _SOURCES for key in ("", ".data", ".split", ".name", ".encoding")),
+    },
+    optional={
+        *(*_SOURCES, "ref_model", "tokenizer", "peft_config", "tools", "environment", "optimizer"),
+        *(f"config.{name}" for name in (*_UNSET_BY_DEFAULT, "max_grad_norm", "reward_timeout")),
+    },
+    choices=("objective.scale_rewards", "peft_config.bias"),
 )
 
 
@@ -64,7 +79,7 @@ def recipe_sections(path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[st
         raise GroupwiseError(
             f"There is no recipe {str(path)!r}. The YAML file comes first, then flags: RECIPE.yaml --model DIR"
         )
-    recipe = section(str(path), parse_yaml(path.read_bytes(), str(path)))
+    recipe = section(str(path), read_yaml(path, _KNOWN))
     for key in recipe:
         if key not in _KEYS:
             _refuse_misplaced(key)
@@ -134,7 +149,7 @@ def flag_values(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
     while words:
         flag, joined, value = words.pop(0).partition("=")
         if not flag.startswith("--"):
-            raise GroupwiseError(f"Unexpected {flag!r}. Flags are written --key value, and lists --key '[a, b]'.")
+            raise GroupwiseError(f"Unexpected {quoted(flag)}. Flags are written --key value, and lists --key '[a, b]'.")
         key = key_name(flag[2:])
         if not joined and (not words or words[0].startswith("--")):
             if key in _TEXT_FLAGS:
@@ -142,5 +157,12 @@ def flag_values(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
             yield key, True
             continue
         value = value if joined else words.pop(0)
-        verbatim = key in _TEXT_FLAGS or (key == "stop_strings" and not value.startswith("["))
-        yield key, value if verbatim else parse_yaml(value, flag)
+        path = f"{home}.{key}" if (home := _section_of(key)) else key
+        is_unset = path in _KNOWN.optional and value.lower() in ("none", "null")
+        yield key, value if _is_verbatim(key, value) and not is_unset else parse_yaml(value, flag, _KNOWN, path)
+
+
+def _is_verbatim(key: str, value: str) -> bool:
+    if key in ("data", "conversations", "stop_strings"):
+        return not value.startswith("[" if key == "stop_strings" else ("[", "{"))
+    return key in _TEXT_FLAGS

@@ -1,6 +1,7 @@
 """What a recipe names: files, sources, built-in rewards, and users' own code as FILE.py:NAME."""
 
 import inspect
+import os
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -10,11 +11,12 @@ from typing import Any
 from groupwise import rewards as built_in
 from groupwise.calling import described
 from groupwise.checks import mapping, text
-from groupwise.cli.yaml_text import key_name
+from groupwise.data.shards import is_pattern, matches
 from groupwise.data.source import Source
-from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.errors import GroupwiseError, quoted, unknown_name
 from groupwise.recipe_files import imported
 from groupwise.sampling.open_env import OpenEnv
+from groupwise.yaml_text import key_name
 
 _CODE = re.compile(r".+\.py:[\w.]+", re.IGNORECASE)
 
@@ -24,7 +26,7 @@ def section(name: str, value: Any) -> dict[str, Any]:
 
 
 def located(name: str, folder: Path) -> str:
-    return str(folder / name) if (folder / name).exists() else name
+    return str(folder / name) if os.path.exists(folder / name) else name  # noqa: PTH110 - a name may be too long
 
 
 def data(key: str, value: Any, folder: Path) -> Any:
@@ -35,7 +37,7 @@ def data(key: str, value: Any, folder: Path) -> Any:
         keys = section(key, value)
         return _made(key, Source, keys | ({"data": data(key, keys["data"], folder)} if "data" in keys else {}))
     if not _CODE.fullmatch(text(key, value)):
-        return located(value, folder)
+        return str(folder / value) if is_pattern(value) and matches(folder / value) else located(value, folder)
     rows = _defined(value, folder)
     return _made(value, rows, {}) if inspect.isroutine(rows) else rows
 
@@ -48,7 +50,7 @@ def function(key: str, value: Any, folder: Path) -> Callable[..., Any]:
     """`name`, or `name: settings`."""
     if isinstance(value, Mapping) and len(value) != 1:
         raise GroupwiseError(
-            f"Each of {key} is a name, or one name with its settings indented below it, not {value!r}."
+            f"Each of {key} is a name, or one name with its settings indented below it, not {quoted(value)}."
         )
     name, settings = next(iter(value.items())) if isinstance(value, Mapping) else (value, None)
     known = {

@@ -1,14 +1,22 @@
 """Checksums of rows' values that are the same in every process, to tell one run's data from another's."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Set
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from datetime import date, time
+from functools import cache
 from hashlib import blake2b
+from itertools import chain
 from numbers import Number
 from pathlib import Path, PurePath
 from typing import Any
+from zlib import crc32
 
-from groupwise.types import Prompt
+from groupwise.data.rows import Chunk, Row
+from groupwise.types import Prompt, cells_of
+
+_BYTES_OF_A_PICTURE = 1 << 16
 
 
 def digest(value: Any) -> str:
@@ -22,13 +30,51 @@ def contents_of(prompt: Prompt, is_read: Callable[[str], bool]) -> dict[str, Any
     return {"prompts": prompt.content, "pictures": pictures, **columns}
 
 
-def extended(checksums: Mapping[str, str], rows: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """A checksum for each name, taken on over more rows."""
-    sums = dict(checksums)
-    for row in rows:
-        for name, value in row.items():
-            sums[name] = digest((sums.get(name), value))
-    return sums
+def tokens_checksum(sequences: Iterable[tuple[int, ...]], so_far: int = 0) -> int:
+    for token_ids in sequences:
+        so_far = crc32(str(token_ids).encode(), so_far)
+    return so_far
+
+
+class Checksums:
+    """One for each part of the rows that a run reads, under the name by which a message calls it."""
+
+    def __init__(self, prompt_fields: Sequence[str], is_read: Callable[[str], bool], shows_pictures: bool) -> None:
+        self._fields, self._is_read, self._shows_pictures = prompt_fields, cache(is_read), shows_pictures
+        self._sums: defaultdict[str, dict[str, int]] = defaultdict(dict)  # by name, then by stream
+
+    @property
+    def by_name(self) -> dict[str, str]:
+        return {name: digest(sums) for name, sums in self._sums.items()}
+
+    def add(self, chunk: Chunk, stream: str = "") -> None:
+        rows, prompt_fields = chunk.cells, [name.lower() for name in self._fields]
+        parts = [("prompts", cells_of(rows, name), number) for number, name in enumerate(self._fields)]
+        for column in dict.fromkeys(chain.from_iterable(rows)):
+            name = str(column).strip().lower()
+            is_shown = self._shows_pictures and name in ("image", "images")
+            if name not in prompt_fields and (is_shown or name == "tools" or self._is_read(column)):
+                parts.append(("pictures" if is_shown else f"column {name!r}", [row.get(column) for row in rows], 0))
+        for name, values, number in parts:
+            try:
+                text = json.dumps(values, sort_keys=True, default=_comparable)
+            except (TypeError, ValueError, RecursionError):
+                for place in range(len(rows)):
+                    chunk.row(place)  # refuses one that is past a limit
+                text = repr(_comparable(values))
+            self._extend(name, f"{stream}/{number}", f"{text[1:-1]}, ".encode(errors="backslashreplace"))
+
+    def add_streamed(self, stream: str, row: Row) -> None:
+        self.add(Chunk([row.cells], lambda _: row.label), stream)
+
+    def add_files(self, pictures: Iterable[Any]) -> None:
+        """By their sizes and first bytes, since reading them all would be slow."""
+        for path in (each for each in pictures if isinstance(each, Path)):
+            with path.open("rb") as file:
+                self._extend("pictures", "files", b"%d:" % path.stat().st_size + file.read(_BYTES_OF_A_PICTURE))
+
+    def _extend(self, name: str, part: str, content: bytes) -> None:
+        self._sums[name][part] = crc32(content, self._sums[name].get(part, 0))
 
 
 def _comparable(value: Any) -> Any:

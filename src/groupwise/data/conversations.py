@@ -1,6 +1,5 @@
 """A stored row as conversations to train on: messages, a prompt and its completion, bare tokens or saved rollouts."""
 
-import json
 import math
 import re
 from collections.abc import Hashable, Mapping, Sequence
@@ -10,9 +9,9 @@ from typing import Any
 from groupwise.data.chat import Chat
 from groupwise.data.labels import TRUTH_WORDS, Labels, labels_in
 from groupwise.data.masking import Marked, marked_history, marked_tokens, rollout_example, spans_in_prompt
-from groupwise.data.messages import is_chat, tidied
+from groupwise.data.messages import as_chat, tidied, tools_in
 from groupwise.data.prompts import PromptEncoder
-from groupwise.errors import GroupwiseError
+from groupwise.errors import GroupwiseError, quoted
 from groupwise.types import Example, Prompt, Rollout, Turn, find_column
 
 _OTHER_MASKS = ("assistant_masks", "completion_mask", "labels")
@@ -73,9 +72,9 @@ def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple
             raise GroupwiseError(f"{source} is padded, as its attention_mask shows. Save the rows without padding.")
         return marked_tokens(source, token_ids, _cell(row, "prompt_length"), flags), "sft" if flags is None else "rlhf"
 
-    messages, completion, chat = _cell(row, "messages"), _cell(row, "completion"), _chat(source, row, encode.chat)
-    if messages is not None:
-        return marked_history(chat, source, encode.messages(source, _checked(source, "messages", messages))), "rlhf"
+    completion, chat = _cell(row, "completion"), encode.chat.with_tools(tools_in(source, row))
+    if (messages := _messages(source, row)) is not None:
+        return marked_history(chat, source, encode.messages(source, messages)), "rlhf"
     if completion is None:
         raise GroupwiseError(
             f"{source} needs 'messages', or a prompt and a 'completion', or 'input_ids'. "
@@ -92,8 +91,20 @@ def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple
     return marked_history(chat, source, history, len(prompt)), "rlhf"
 
 
+def _messages(source: str, row: Mapping[str, Any]) -> Sequence | None:
+    """ShareGPT names them `conversations`, and may keep the system's in a column of its own."""
+    if (messages := _cell(row, "messages")) is not None:
+        return _checked(source, "messages", messages)
+    if _cell(row, "completion") is not None or (messages := _cell(row, "conversations")) is None:
+        return None
+    messages, system = _checked(source, "conversations", messages), _cell(row, "system")
+    is_apart = isinstance(system, str) and system.strip() and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if is_apart else messages
+
+
 def _saved_rollouts(source: str, row: Mapping[str, Any], chat: Chat, strategy: str | None) -> list[Conversation]:
     prompt = Prompt(source, row["prompt"], tuple(row["prompt_ids"]), {}, tuple(row.get("prompt_messages", ())))
+    prompt = replace(prompt, tools=tools_in(source, row))
     in_prompt = spans_in_prompt(chat, prompt) if strategy == "rlhf" else []
     conversations = []
     for saved in row["rollouts"]:
@@ -122,26 +133,17 @@ def _saved_rollouts(source: str, row: Mapping[str, Any], chat: Chat, strategy: s
 
 
 def _cell(row: Mapping[str, Any], name: str) -> Any:
-    return None if (column := find_column(row, name)) is None else row[column]
+    cell: Any = None if (column := find_column(row, name)) is None else row[column]
+    return cell.tolist() if hasattr(cell, "tolist") else cell
 
 
 def _checked(source: str, name: str, messages: Any) -> Sequence:
-    if not is_chat(messages):
+    if (chat := as_chat(messages)) is None:
         raise GroupwiseError(
             f"{source}: {name!r} must be {'text, or ' * (name == 'completion')}a list of messages with a role and "
-            f"content each, not {messages!r:.80}."
+            f"content each, not {quoted(messages)}."
         )
-    return messages
-
-
-def _chat(source: str, row: Mapping[str, Any], chat: Chat) -> Chat:
-    """With the row's own tools, if it lists any."""
-    if not (tools := _cell(row, "tools")):
-        return chat
-    try:
-        return replace(chat, tools=[dict(tool) for tool in (json.loads(tools) if isinstance(tools, str) else tools)])
-    except (TypeError, ValueError) as error:
-        raise GroupwiseError(f"{source}: 'tools' must be a list of JSON schemas, not {tools!r:.80}.") from error
+    return chat
 
 
 def _reward(source: str, value: Any) -> float | None:
@@ -151,8 +153,8 @@ def _reward(source: str, value: Any) -> float | None:
     try:
         # As spreadsheets write it. A comma before three digits may set off thousands, so it is refused.
         reward = float(_DECIMAL_COMMA.sub(".", value.replace("\u2212", "-")) if isinstance(value, str) else value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         reward = math.inf
     if math.isinf(reward):
-        raise GroupwiseError(f"{source}: a reward must be a finite number such as 0.5, or empty, not {value!r:.60}.")
+        raise GroupwiseError(f"{source}: a reward must be a finite number such as 0.5, or empty, not {quoted(value)}.")
     return None if math.isnan(reward) else reward

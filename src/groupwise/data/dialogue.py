@@ -11,6 +11,9 @@ from groupwise.data.turns import tail_of
 from groupwise.errors import GroupwiseError
 from groupwise.types import Message, Prompt
 
+_CHARACTERS_A_TOKEN = 8  # twice what is usual
+_TOKENS_AT_A_CUT = 64  # that cutting a text short may add to its last word
+
 
 class ChatDialogue:
     def __init__(self, chat: Chat, sight: Sight | None = None) -> None:
@@ -32,7 +35,7 @@ class ChatDialogue:
         if messages and messages[-1]["role"] == "user":  # some templates want the roles to alternate
             text = joined(messages.pop()["content"], text)
         messages.append({"role": "user", "content": text})
-        rendered = self._chat.render(prompt.source, messages, prompting=True)
+        rendered = self._chat.with_tools(prompt.tools).render(prompt.source, messages, prompting=True)
         token_ids = tuple(self._chat.encode(prompt.source, rendered)["input_ids"])
         opened = replace(prompt, content=prompt.content or observation, token_ids=token_ids, messages=tuple(messages))
         if self._sight is None or prompt.images is None:
@@ -54,16 +57,31 @@ class ChatDialogue:
         return {"role": "assistant", "content": said.strip(), "tool_calls": numbered}, False
 
     def between(
-        self, prompt: Prompt, turn: Message, last_token: int, replies: Sequence[Message], stop_ids: Collection[int]
+        self,
+        prompt: Prompt,
+        turn: Message,
+        last_token: int,
+        replies: Sequence[Message],
+        stop_ids: Collection[int],
+        most: int,
     ) -> list[int] | None:
         history = prompt.messages[:-1] if prompt.messages[-1]["role"] == "assistant" else prompt.messages
         tail = tail_of(self._chat, prompt.source, [*history, turn, *replies], len(history), stop_ids, prompting=True)
-        if len(tail.text) > MAX_CHARACTERS:
+        if self._is_far_longer(prompt.source, tail.text, most):
             return None
         # With its closer, after which a tokenizer may treat spaces differently than at the start of a text.
         token_ids = self._chat.encode(prompt.source, _valid(tail.text))["input_ids"]
         closed = tail.closer and (last_token in stop_ids or last_token == token_ids[0])
-        return token_ids[1:] if closed else token_ids
+        return None if len(token_ids) - bool(closed) >= most else token_ids[1:] if closed else token_ids
+
+    def _is_far_longer(self, source: str, text: str, tokens: int) -> bool:
+        """Told from ever longer starts of the text, so that the work follows `tokens` and not the text's length."""
+        size = _CHARACTERS_A_TOKEN * (tokens + _TOKENS_AT_A_CUT)
+        while size < min(len(text), MAX_CHARACTERS):
+            if len(self._chat.encode(source, _valid(text[:size]))["input_ids"]) > tokens + _TOKENS_AT_A_CUT:
+                return True
+            size *= 2
+        return len(text) > MAX_CHARACTERS
 
     def _calls(self, before: Sequence[int], turn: Sequence[int], text: str) -> tuple[str, list[Call]]:
         tools = list(self._chat.tools)

@@ -1,23 +1,48 @@
-"""The order in which prompts reach the loop."""
+"""The order in which prompts reach the loop. A row is tokenized only when it is drawn."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
-from functools import partial
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain, count, islice
-from os import PathLike
-from pathlib import Path
 from random import Random
-from typing import Any, TypeVar
-from zlib import crc32
+from typing import Any, NamedTuple, TypeVar
 
-from groupwise.data.checksums import contents_of, extended
+from groupwise.data.checksums import Checksums
 from groupwise.data.prompts import PromptEncoder
-from groupwise.data.rows import is_stream, source_rows
+from groupwise.data.rows import Row, Rows, is_stream
+from groupwise.data.scan import Checks, Scan
 from groupwise.data.source import Source, sources_of
 from groupwise.errors import GroupwiseError, warn
 from groupwise.types import Prompt
 
 Item = TypeVar("Item")
+
+_TRIED_FOR_A_FIRST = 1000  # rows, before all are taken to be too long
+_SHUFFLE_BUFFER = 1000
+
+
+@dataclass
+class Place:
+    """How far a source has been used."""
+
+    read: int = 0  # rows, over all epochs
+    taken: int = 0  # of those, the ones that gave a prompt
+    too_long: set[int] = field(default_factory=set)  # the numbers of the others
+    left_out: Sequence[int] = ()  # rows that have no place in the order, as in a run of format 1
+
+    def state(self) -> dict[str, Any]:
+        return {"read": self.read, "taken": self.taken, "too_long": sorted(self.too_long), "left_out": self.left_out}
+
+    @classmethod
+    def from_state(cls, state: Mapping[str, Any]) -> "Place":
+        return cls(state["read"], state["taken"], set(state["too_long"]), state["left_out"])
+
+
+class Draw(NamedTuple):
+    reader: "Reader"
+    prompt: Prompt
+    skipped: list[int]  # the numbers of the rows before it that were too long
+    row: Row
 
 
 class Feed:
@@ -27,101 +52,170 @@ class Feed:
         self,
         data: Any,
         encode: PromptEncoder,
-        check: Callable[[Prompt], None],
+        checks: Checks,
         *,
         max_prompt_length: int | None,
         shuffle: bool | None = False,
         seed: int = 0,
-        is_read: Callable[[str], bool] = lambda _: True,
-        too_long: list[Prompt] | None = None,
     ) -> None:
-        """`is_read` tells which columns matter to the run. `too_long` collects such prompts, in place of a warning."""
-        self.encode, sources = encode, sources_of(data)
-        self._readers = [_Reader(source, encode, check, max_prompt_length, shuffle, too_long) for source in sources]
-        self.first = self._readers[0].first
-        # Of a stream, only the first row is known.
-        self.shows_pictures = any(p.pictures for reader in self._readers for p in reader.prompts or [reader.first])
-        lists = [reader.prompts for reader in self._readers]
-        self.size = None if None in lists else sum(len(prompts or ()) for prompts in lists)  # None with a stream
-        self.one_pass: Iterator[Prompt] = chain.from_iterable(reader.one_pass for reader in self._readers)
-        seeds = [f"{seed}" + (f"/{number}" if number else "") for number in range(len(sources))]
-        self._endless = _mixed(sources, [each.endless(own) for each, own in zip(self._readers, seeds, strict=True)])
-        self.taken, self._checksum = 0, 0
-        self._waiting: list[Prompt] = []
-        self._contents = partial(contents_of, is_read=is_read)
-        self._checksums: dict[str, str] | None = None
+        self.encode, self._checksums = encode, Checksums(encode.fields, checks.reads, encode.sight is not None)
+        self.readers = [
+            Reader(source, encode, checks, self._checksums, max_prompt_length, shuffle, f"{seed}" + f"/{n}" * bool(n))
+            for n, source in enumerate(sources_of(data))
+        ]
+        self.first = self.readers[0].first
+        self.shows_pictures = any(reader.has_pictures for reader in self.readers)
+        self._waiting: list[Draw] = []
+        self._draws = self._mixed(Reader.fitting)
+
+    @property
+    def size(self) -> int | None:
+        """None with a stream."""
+        sizes = [None if each.size is None else each.size - len(each.place.left_out) for each in self.readers]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    @property
+    def taken(self) -> int:
+        return sum(reader.place.taken for reader in self.readers)
+
+    def one_pass(self, too_long: list[Prompt]) -> Iterator[Prompt]:
+        """Each row once, in order. Prompts that are too long go to that list."""
+        for reader in self.readers:
+            for row in reader.one_pass():
+                if reader.fits(prompt := reader.prompt_of(row)):
+                    yield prompt
+                else:
+                    too_long.append(replace(prompt, images=None))
 
     def next_batch(self, size: int, after: int = 0) -> list[Prompt]:
         """The same prompts until `consume`, so that an interruption loses none. Fewer only if a stream ran out."""
-        self._waiting.extend(islice(self._endless, max(after + size - len(self._waiting), 0)))
-        return self._waiting[after : after + size]
+        self._waiting.extend(islice(self._draws, max(after + size - len(self._waiting), 0)))
+        return [draw.prompt for draw in self._waiting[after : after + size]]
 
     def consume(self, prompts: int) -> None:
-        self.taken += prompts
-        self._checksum = checksum((prompt.token_ids for prompt in self._waiting[:prompts]), self._checksum)
-        if self.size is None:
-            self._checksums = extended(self.checksums, map(self._contents, self._waiting[:prompts]))
+        for draw in self._waiting[:prompts]:
+            draw.reader.advance(draw)
         del self._waiting[:prompts]
-
-    @property
-    def checksums(self) -> dict[str, str]:
-        """Of the prompts, pictures and columns that the run reads: all of them, or of a stream those taken so far."""
-        if self._checksums is None:
-            self._checksums = extended({}, (self._contents(p) for each in self._readers for p in each.prompts or ()))
-        return self._checksums
-
-    @property
-    def position(self) -> dict[str, int | None]:
-        return {"taken": self.taken, "checksum": self._checksum, "size": self.size}
 
     def skip(self, prompts: int) -> None:
         while self.taken < prompts and self.next_batch(1):
             self.consume(1)
 
+    def replay(self, prompts: int, prompt_of: Callable[["Reader", Row], Prompt | None]) -> Iterator[Draw]:
+        """Takes the first prompts as `prompt_of` makes them. It gives None for a row to skip."""
+        for draw in islice(self._mixed(prompt_of), prompts):
+            draw.reader.advance(draw)
+            yield draw
+
+    def seek(self, position: Mapping[str, Any]) -> None:
+        """Goes to a checkpoint's place, before anything is drawn. Nothing is tokenized."""
+        for reader, state in zip(self.readers, position["sources"], strict=False):
+            reader.seek(Place.from_state(state))
+
+    @property
+    def position(self) -> dict[str, Any]:
+        return {"taken": self.taken, "size": self.size, "sources": [each.place.state() for each in self.readers]}
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        """Of the prompts, pictures and columns that the run reads: all of them, or of a stream those taken so far."""
+        return self._checksums.by_name | self.encode.checksums(is_chat=bool(self.first.messages))
+
     @property
     def metrics(self) -> dict[str, float]:
-        epoch = {} if self.size is None else {"epoch": self.taken / self.size}
-        return epoch | {"prompts/too_long": sum(reader.too_long for reader in self._readers)}
+        places = [reader.place for reader in self.readers]
+        epoch = {} if self.size is None else {"epoch": sum(place.read for place in places) / self.size}
+        return epoch | {"prompts/too_long": sum(len(place.too_long) for place in places)}
+
+    def _mixed(self, prompt_of: Callable[["Reader", Row], Prompt | None]) -> Iterator[Draw]:
+        """Always from the source that is furthest behind its share, so that every batch is close to the weights."""
+        taken = {reader: reader.place.taken for reader in self.readers}
+        draws = {reader: reader.draws(prompt_of) for reader in self.readers}
+        while taken:
+            reader = min(taken, key=lambda each: (taken[each] + 0.5) / each.source.weight)
+            if (draw := next(draws[reader], None)) is not None:
+                taken[reader] += 1
+                yield draw
+                continue
+            del taken[reader]
+            if taken:
+                warn(f"The stream {reader.source} ran out. The other sources go on without it.")
 
 
-class _Reader:
-    """Data with a length is read and checked whole at the start. A stream is checked as it is read, and ends if it
-    cannot be read again."""
+class Reader:
+    """One source. Data with a length is checked whole at the start, and a stream as it is read."""
 
     def __init__(
         self,
         source: Source,
         encode: PromptEncoder,
-        check: Callable[[Prompt], None],
+        checks: Checks,
+        checksums: Checksums,
         limit: int | None,
         shuffle: bool | None,
-        skipped: list[Prompt] | None,
+        seed: str,
     ) -> None:
-        self._source, self._data, self._skipped = source, source.opened(), skipped
-        if shuffle and is_stream(self._data):
-            raise GroupwiseError("shuffle_dataset needs data with a length. Shuffle the stream itself, or pass a list.")
-        self._encode, self._check, self._limit, self._shuffle = encode, check, limit, shuffle is not False
-        self._folder = Path(self._data).expanduser().parent if isinstance(self._data, str | PathLike) else Path()
-        self._too_long_when_seen: set[str] = set()
-        self.too_long = 0
+        self.source, self.place, self._data = source, Place(), source.opened()
+        self._encode, self._checks, self._checksums, self._limit, self._seed = encode, checks, checksums, limit, seed
+        self._shuffle = not is_stream(self._data) if shuffle is None else shuffle
+        self._has_warned, self.rows = False, Rows(source, self._data, encode.columns)
+        self.size: int | None = None
+        if is_stream(self._data):
+            first_epoch, seen = self._epoch_of_the_stream(0), list[Row]()
+            self.first = self._first(seen.append(row) or row for row in first_epoch)  # type: ignore[func-returns-value]
+            self._first_epoch, self.has_pictures = chain(seen, first_epoch), bool(self.first.pictures)
+            self._stream = enumerate(chain(self._first_epoch, self._later_epochs()))
+            return
+        scan = Scan(encode, checks, checksums)
+        for chunk in self.rows.chunks(keep=True):
+            scan.add(chunk)
+        self.size, self.has_pictures = scan.size, scan.has_pictures
+        self.first = self._first(self.rows[n] for n in range(0, scan.size, 1 + scan.size // _TRIED_FOR_A_FIRST))
 
-        first_pass = self._read()
-        self.prompts = None if is_stream(self._data) else list(first_pass)
-        fitting = self._seen(first_pass if self.prompts is None else self.prompts)
-        first = next(fitting, None)
-        if first is None:
-            raise GroupwiseError(
-                f"Every prompt is too long. {self._advice}" if self.too_long else f"The data has no rows: {source}."
+    def prompt_of(self, row: Row) -> Prompt:
+        prompt = self._encode(*row)
+        self._checks.check_prompt(prompt)
+        return self._encode.seen(prompt) if self.fits(prompt) else prompt  # pictures only make it longer
+
+    def fits(self, prompt: Prompt) -> bool:
+        return self._limit is None or len(prompt.token_ids) <= self._limit
+
+    def fitting(self, row: Row) -> Prompt | None:
+        if self.fits(prompt := self.prompt_of(row)):
+            return prompt
+        if not self._has_warned:
+            self._has_warned = True
+            warn(
+                f"Skipping {prompt.source} as too long, with {len(prompt.token_ids):,} tokens"
+                f"{' with its pictures' * bool(prompt.images)}; prompts/too_long counts all such. {self._advice}"
             )
-        self.first = first
-        self.one_pass = chain([first], fitting)
-        if skipped is None and self.prompts and self.too_long > len(self._too_long_when_seen):
-            warn(f"Skipped {self.too_long} prompts as too long, and kept {len(self.prompts)}. {self._advice}")
+        return None
 
-    def endless(self, seed: str) -> Iterator[Prompt]:
-        if self.prompts is None:
-            return chain(self.one_pass, self._reread())
-        return self._seen(epochs(self.prompts, self._shuffle, seed))
+    def one_pass(self) -> Iterable[Row]:
+        return self._first_epoch if self.size is None else map(self.rows.__getitem__, range(self.size))
+
+    def draws(self, prompt_of: Callable[["Reader", Row], Prompt | None]) -> Iterator[Draw]:
+        """From its place on."""
+        skipped: list[int] = []
+        for number, row in self._stream if self.size is None else self._in_order(self.size):
+            if number in self.place.too_long or (prompt := prompt_of(self, row)) is None:
+                skipped.append(number)
+                continue
+            yield Draw(self, prompt, skipped, row)
+            skipped = []
+
+    def advance(self, draw: Draw) -> None:
+        self.place.read += len(draw.skipped) + 1
+        self.place.taken += 1
+        self.place.too_long.update(draw.skipped)
+        if self.size is None:
+            self._checksums.add_streamed(self._seed, draw.row)
+
+    def seek(self, place: Place) -> None:
+        self.place = place
+        for number, row in islice(self._stream, place.read) if self.size is None else ():
+            if number not in place.too_long:
+                self._checksums.add_streamed(self._seed, row)
 
     @property
     def _advice(self) -> str:
@@ -130,64 +224,51 @@ class _Reader:
             "Prompts are never cut."
         )
 
-    def _read(self) -> Iterator[Prompt]:
-        for label, row in source_rows(self._source, self._data, self._encode.columns):
-            prompt = self._encode(label, row, self._folder)
-            self._check(prompt)
-            if self._limit is None or len(prompt.token_ids) <= self._limit:
-                yield prompt
-                continue
-            self.too_long += 1
-            if self._skipped is not None:
-                self._skipped.append(prompt)
-            elif self.too_long == 1 and is_stream(self._data):
-                warn(f"Skipping {label} as too long; prompts/too_long counts all such. {self._advice}")
+    def _first(self, rows: Iterable[Row]) -> Prompt:
+        tried = 0
+        for row in islice(rows, _TRIED_FOR_A_FIRST):
+            if self.fits(prompt := self.prompt_of(row)):
+                return prompt
+            tried += 1
+        if not tried:
+            raise GroupwiseError(f"The data has no rows: {self.source}.")
+        raise GroupwiseError(f"Every prompt is too long, of the {tried:,} that were tried. {self._advice}")
 
-    def _seen(self, prompts: Iterable[Prompt]) -> Iterator[Prompt]:
-        """The length of a prompt with pictures shows only now."""
-        for prompt in prompts:
-            if prompt.source in self._too_long_when_seen and self.prompts is not None:
-                continue
-            prompt = self._encode.seen(prompt)
-            if self._limit is None or len(prompt.token_ids) <= self._limit:
-                yield prompt
-                continue
-            if self._skipped is not None:
-                self._skipped.append(replace(prompt, images=None))
-            elif not self._too_long_when_seen:
-                warn(
-                    f"Skipping {prompt.source}, which has {len(prompt.token_ids)} tokens with its pictures; "
-                    f"prompts/too_long counts all such. {self._advice}"
-                )
-            self._too_long_when_seen.add(prompt.source)
-            self.too_long += 1
+    def _in_order(self, size: int) -> Iterator[tuple[int, Row]]:
+        left_out = set(self.place.left_out)
+        numbers = [number for number in range(size) if number not in left_out] if left_out else range(size)
+        return ((n, self.rows[n]) for n in epochs(numbers, self._shuffle, self._seed, start=self.place.read))
 
-    def _reread(self) -> Iterator[Prompt]:
-        while (first := next(prompts := self._seen(self._read()), None)) is not None:
-            yield first
-            yield from prompts
+    def _later_epochs(self) -> Iterator[Row]:
+        """None if the stream cannot be read again."""
+        for epoch in count(1):
+            if (first := next(rows := self._epoch_of_the_stream(epoch), None)) is None:
+                return
+            yield from chain([first], rows)
+
+    def _epoch_of_the_stream(self, epoch: int) -> Iterator[Row]:
+        random = Random(f"{self._seed}/order/{epoch}")
+        if not self._shuffle:
+            return iter(self.rows)
+        if not hasattr(self._data, "num_shards"):
+            return _through_a_buffer(iter(self.rows), random)
+        shuffled = self._data.shuffle(seed=random.getrandbits(32), buffer_size=_SHUFFLE_BUFFER)  # its shards too
+        return iter(Rows(self.source, shuffled, self._encode.columns))
 
 
-def checksum(sequences: Iterable[tuple[int, ...]], so_far: int = 0) -> int:
-    for token_ids in sequences:
-        so_far = crc32(str(token_ids).encode(), so_far)
-    return so_far
+def epochs(numbers: Sequence[int], shuffle: bool, seed: str, start: int = 0) -> Iterator[int]:
+    """The numbers in a new order for each epoch, without the first `start`."""
+    first_epoch, start = divmod(start, len(numbers))
+    for epoch in count(first_epoch):
+        order = array("q", Random(f"{seed}/order/{epoch}").sample(numbers, len(numbers))) if shuffle else numbers
+        yield from order[start:]
+        start = 0
 
 
-def epochs(items: list[Item], shuffle: bool, seed: str) -> Iterator[Item]:
-    for epoch in count():
-        yield from Random(f"{seed}/order/{epoch}").sample(items, len(items)) if shuffle else items
-
-
-def _mixed(sources: Sequence[Source], feeds: Sequence[Iterator[Prompt]]) -> Iterator[Prompt]:
-    """Always from the source that is furthest behind its share, so that every batch is close to the weights."""
-    taken = dict.fromkeys(range(len(sources)), 0)
-    while taken:
-        number = min(taken, key=lambda each: (taken[each] + 0.5) / sources[each].weight)
-        if (prompt := next(feeds[number], None)) is not None:
-            taken[number] += 1
-            yield prompt
-            continue
-        del taken[number]
-        if taken:
-            warn(f"The stream {sources[number]} ran out. The other sources go on without it.")
+def _through_a_buffer(items: Iterator[Item], random: Random) -> Iterator[Item]:
+    buffer = list(islice(items, _SHUFFLE_BUFFER))
+    for item in items:
+        place = random.randrange(len(buffer))
+        yield buffer[place]
+        buffer[place] = item
+    yield from random.sample(buffer, len(buffer))

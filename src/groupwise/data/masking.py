@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import nan
 
 from groupwise.data.chat import Chat
@@ -43,7 +43,7 @@ class Marked:
 
 def marked_history(chat: Chat, source: str, messages: Sequence[Message], boundary: int | None = None) -> Marked:
     """The prompt is the first `boundary` messages, or else all before the last assistant turn."""
-    token_ids, spans = assistant_spans(chat, source, messages)
+    token_ids, spans = assistant_spans(chat, source, chat.shown(source, messages))
     if boundary is not None and boundary not in spans:
         raise GroupwiseError(
             f"{source}: the prompt ends after message {boundary}, so the next one must be the assistant's."
@@ -70,14 +70,17 @@ def spans_in_prompt(chat: Chat, prompt: Prompt) -> list[Span]:
             f"{prompt.source}: 'rlhf' cannot find the assistant's turns in a prompt with pictures. Remove "
             "masking_strategy, to train on what the policy writes."
         )
-    token_ids, spans = assistant_spans(chat, prompt.source, prompt.messages, prompting=True)
-    end = max((stop for _, stop in spans.values()), default=0)
-    if tuple(token_ids[:end]) != prompt.token_ids[:end]:
-        raise GroupwiseError(
-            f"{prompt.source}: 'rlhf' cannot find the prompt's assistant turns, since its messages now make other "
-            "tokens. Use the tools and chat_template_kwargs that it was sampled with, or no masking_strategy."
+    for each in (chat, replace(chat, split_special_tokens=False)):  # a saved rollout may have been sampled either way
+        token_ids, spans = assistant_spans(
+            each.with_tools(prompt.tools), prompt.source, prompt.messages, prompting=True
         )
-    return list(spans.values())
+        end = max((stop for _, stop in spans.values()), default=0)
+        if tuple(token_ids[:end]) == prompt.token_ids[:end]:
+            return list(spans.values())
+    raise GroupwiseError(
+        f"{prompt.source}: 'rlhf' cannot find the prompt's assistant turns, since its messages now make other "
+        "tokens. Use the tools and chat_template_kwargs that it was sampled with, or no masking_strategy."
+    )
 
 
 def rollout_example(

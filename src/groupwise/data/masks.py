@@ -31,12 +31,14 @@ def masked_tokens(
     assistant_mask: Any = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     tools: Sequence[Mapping[str, Any]] = (),
+    split_special_tokens: bool = True,
 ) -> MaskedTokens:
     """The tokens that `strategy` trains on: 'sft', 'rlhf' or 'generic'.
 
     Args:
         inputs: rows of token ids, or chat histories. Ragged rows are padded on the right.
         tokenizer: renders histories, with `chat_template_kwargs` and the JSON schemas of `tools`.
+        split_special_tokens: keeps a special token's text as text, except in the assistant's messages.
         prompt_length: one number, or one for each row: of attended tokens, or of a history's messages.
         attention_mask: for token ids that are already padded, on either side.
         assistant_mask: for token ids: 1 on the assistant's.
@@ -52,7 +54,7 @@ def masked_tokens(
     if histories:
         if tokenizer is None or attention_mask is not None or assistant_mask is not None:
             raise GroupwiseError("Chat histories need tokenizer=..., and take no attention_mask or assistant_mask.")
-        chat = Chat(tokenizer, chat_template_kwargs, tools)
+        chat = Chat(tokenizer, chat_template_kwargs, tools, split_special_tokens)
         marked = [marked_history(chat, s, tidied(s, row), n) for s, row, n in zip(sources, rows, lengths, strict=True)]
         rows = [each.token_ids for each in marked]
         attended = [list(range(len(row))) for row in rows]

@@ -1,6 +1,7 @@
 """A row's pictures: finding them in its columns and messages, and opening them."""
 
 import os
+import re
 from ast import literal_eval
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,8 +9,9 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from groupwise.data.messages import IMAGE_TYPES
-from groupwise.errors import GroupwiseError, optional_package
+from groupwise.data.messages import IMAGE_TYPES, as_lists
+from groupwise.errors import GroupwiseError, optional_package, quoted
+from groupwise.special_tokens import Authored
 from groupwise.types import Message, find_column
 
 _COLUMNS = ("image", "images")
@@ -53,6 +55,26 @@ def unseen_columns(row: Mapping[str, Any], *, by_a_vision_model: bool) -> list[s
     return [column for column, cell in cells.items() if any(holds_one(column, value) for value in _listed(cell))]
 
 
+def with_marks_as_parts(messages: Sequence[Message], marks: Sequence[str]) -> list[Message]:
+    """With an image part in place of each mark in the text, such as <image>."""
+    pattern = re.compile("|".join(map(re.escape, marks)))
+
+    def split(part: Mapping[str, Any]) -> list[Any]:
+        if part["type"] != "text" or not pattern.search(text := part["text"]):
+            return [part]
+        pieces = pattern.split(text)
+        if isinstance(text, Authored) and len(escaped := pattern.split(text.escaped)) == len(pieces):
+            pieces = list(map(Authored, pieces, escaped))
+        parts = [each for piece in pieces for each in ({"type": "image"}, {"type": "text", "text": piece})][1:]
+        return [each for each in parts if each.get("text") != ""]
+
+    def changed(message: Message) -> Message:
+        parts = [each for part in _parts(message) for each in split(part)]
+        return message if message["role"] == "assistant" or parts == _parts(message) else {**message, "content": parts}
+
+    return list(map(changed, messages))
+
+
 def placed(source: str, messages: Sequence[Message], listed: Sequence[Any]) -> tuple[list[Message], list[Any]]:
     """The messages with a bare image part for each picture, and the pictures in that order."""
     if not (held := in_parts(messages)):
@@ -63,8 +85,8 @@ def placed(source: str, messages: Sequence[Message], listed: Sequence[Any]) -> t
         return [*messages[:first], {**messages[first], "content": parts}, *messages[first + 1 :]], list(listed)
     if (places := sum(each is None for each in held)) != len(listed):
         raise GroupwiseError(
-            f"{source} has {len(listed)} picture(s) in its columns, and {places} empty image part(s) in its messages. "
-            'Write one {"type": "image"} for each, or none at all.'
+            f"{source} has {len(listed)} picture(s) in its columns, and {places} empty place(s) for one in its prompt. "
+            'Write one <image> or {"type": "image"} for each, or none at all.'
         )
     waiting = iter(listed)
     bare: list[Message] = [{**each, "content": _bare(each["content"])} for each in messages]
@@ -92,7 +114,7 @@ def opened(source: str, picture: Any) -> Any:
     """Upright, in RGB, and on white where it is transparent."""
     image_module, operations = (optional_package(f"PIL.{name}", "vision") for name in ("Image", "ImageOps"))
     if not isinstance(picture, Path | bytes | image_module.Image):
-        raise GroupwiseError(f"{source}: a picture must be a path, bytes or a PIL image, not {picture!r:.60}.")
+        raise GroupwiseError(f"{source}: a picture must be a path, bytes or a PIL image, not {quoted(picture)}.")
     file = BytesIO(picture) if isinstance(picture, bytes) else picture
     try:
         image = picture if isinstance(picture, image_module.Image) else image_module.open(file)
@@ -115,9 +137,9 @@ def opened(source: str, picture: Any) -> Any:
 
 def _listed(cell: Any) -> list[Any]:
     if isinstance(cell, str) and cell.lstrip().startswith("["):  # a list in a table's cell
-        with suppress(ValueError, SyntaxError):
+        with suppress(ValueError, SyntaxError, MemoryError, RecursionError):
             cell = literal_eval(cell.strip())
-    values = cell if isinstance(cell, list | tuple) else [cell]
+    values = cell if isinstance(cell := as_lists(cell), list | tuple) else [cell]
     return [value for value in values if not _is_empty(value)]
 
 

@@ -1,7 +1,9 @@
 """A row becomes a prompt: its text or chat is rendered and tokenized once, for sampler and trainer alike."""
 
+import re
+import string
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -10,11 +12,13 @@ from transformers import PreTrainedTokenizerBase
 
 from groupwise.data import pictures
 from groupwise.data.chat import Chat
-from groupwise.data.messages import is_chat, tidied
+from groupwise.data.checksums import digest
+from groupwise.data.messages import as_chat, tidied, tools_in
 from groupwise.data.sight import Sight
 from groupwise.data.template import columns_in, filled
-from groupwise.errors import GroupwiseError
-from groupwise.types import Message, Prompt, find_column
+from groupwise.errors import GroupwiseError, quoted
+from groupwise.special_tokens import Authored
+from groupwise.types import MISSING, Message, Prompt, find_column, find_field
 
 _NEEDS_VISION = "Reading one takes a vision-language model, with its processor as the tokenizer."
 
@@ -31,10 +35,12 @@ class PromptEncoder:
     prompt_optional: bool = False  # an environment may give it
     sight: Sight | None = None  # for a vision-language model
     is_read: Callable[[str], bool] = frozenset().__contains__  # whether a reward or environment names a column
+    split_special_tokens: bool = True
+    reads_tools: bool = True  # whether a row's `tools` column is listed in its prompt
 
     @cached_property
     def chat(self) -> Chat:
-        return Chat(self.tokenizer, self.chat_template_kwargs, self.tools)
+        return Chat(self.tokenizer, self.chat_template_kwargs, self.tools, self.split_special_tokens)
 
     @property
     def columns(self) -> list[str]:
@@ -43,28 +49,46 @@ class PromptEncoder:
             return columns_in(self.prompt_template)
         return [] if self.prompt_optional else [self.prompt_column]
 
+    @property
+    def fields(self) -> list[str]:
+        """Those of which the prompt is made."""
+        return self.columns or [self.prompt_column]
+
+    def checksums(self, *, is_chat: bool) -> dict[str, str]:
+        """Of how text becomes tokens. Not of a prompt's own, since a template may write today's date."""
+        sums = {"tokenizer": digest([len(self.tokenizer), self.tokenizer.encode(string.printable)])}
+        return sums | ({"chat template": digest(self.tokenizer.chat_template)} if is_chat else {})
+
+    def with_special_tokens_kept(self) -> "PromptEncoder":
+        return replace(self, split_special_tokens=False)
+
+    def pictures_of(self, source: str, row: Mapping[str, Any], folder: Path = Path()) -> list[Any]:
+        """Checks a row's messages, tools and pictures, but tokenizes and decodes nothing."""
+        content, listed = self.content(source, row)[1], self.listed_pictures(source, row)
+        self.tools_of(source, row, content)
+        messages = [] if self.is_plain(content) else self.messages(source, content)
+        return self.with_pictures(source, messages, listed, folder)[1]
+
     def __call__(self, source: str, row: Mapping[str, Any], folder: Path = Path()) -> Prompt:
         """Pictures are looked for in `folder`, and checked. `seen` then completes a prompt that has any."""
         column, content = self.content(source, row)
-        columns, listed = {name: row[name] for name in row if name != column}, self._listed_pictures(source, row)
+        columns, listed = {name: row[name] for name in row if name != column}, self.listed_pictures(source, row)
+        tools = self.tools_of(source, row, content)
         if not content and not listed:
-            return Prompt(source, content, (), columns, tuple(self.messages(source, [])))
-        messages = [] if self.is_plain(content) else self.messages(source, content)
-        shown: list[Any] = []
-        if listed or pictures.in_parts(messages):
-            if self.sight is None:
-                raise GroupwiseError(f"{source} has a picture. {_NEEDS_VISION}")
-            messages, shown = pictures.placed(source, messages, listed)
-            shown = [pictures.located(source, picture, folder) for picture in shown]
-            for picture in shown:
-                pictures.opened(source, picture)
+            return Prompt(source, content, (), columns, tuple(self.messages(source, [])), tools=tools)
+        messages = [] if self.is_plain(content) and not tools else self.messages(source, content)
+        messages, shown = self.with_pictures(source, messages, listed, folder)
+        for picture in shown:
+            pictures.opened(source, picture)
         if isinstance(content, str) and not messages:
             token_ids = self.plain(source, content)
         else:
-            token_ids = self.chat.encode(source, self.chat.render(source, messages, prompting=True))["input_ids"]
+            chat = self.chat.with_tools(tools)
+            messages = chat.shown(source, messages)
+            token_ids = chat.encode(source, chat.render(source, messages, prompting=True))["input_ids"]
         if not token_ids:
             raise GroupwiseError(f"{source}: the tokenizer makes no tokens of this prompt. Is it the model's own?")
-        prompt = Prompt(source, content, tuple(token_ids), columns, tuple(messages), tuple(shown))
+        prompt = Prompt(source, content, tuple(token_ids), columns, tuple(messages), tuple(shown), tools=tools)
         if self.sight is not None:
             self.sight.check_marks(self.chat, prompt)
         return prompt
@@ -72,7 +96,36 @@ class PromptEncoder:
     def seen(self, prompt: Prompt) -> Prompt:
         return self.sight.seen(self.chat, prompt) if self.sight and prompt.pictures else prompt
 
-    def _listed_pictures(self, source: str, row: Mapping[str, Any]) -> list[Any]:
+    def with_pictures(
+        self, source: str, messages: list[Message], listed: Sequence[Any], folder: Path
+    ) -> tuple[list[Message], list[Any]]:
+        """The messages with a part for each picture, and the pictures, which have been found but not opened."""
+        if not listed and not pictures.in_parts(messages):
+            return messages, []
+        if self.sight is None:
+            raise GroupwiseError(f"{source} has a picture. {_NEEDS_VISION}")
+        messages = pictures.with_marks_as_parts(messages, self._picture_marks) if listed else messages
+        messages, shown = pictures.placed(source, messages, listed)
+        return messages, [pictures.located(source, picture, folder) for picture in shown]
+
+    def tools_of(self, source: str, row: Mapping[str, Any], content: Any) -> tuple[Mapping[str, Any], ...]:
+        """The schemas that a row lists, unless its prompt is text that shows them already."""
+        if not self.reads_tools or "tools" in self.columns or not (tools := tools_in(source, row)):
+            return ()
+        names = [tool["function"]["name"] for tool in tools]
+        if self.is_plain(content) and all(re.search(rf"[\"']{re.escape(name)}[\"']", content) for name in names):
+            return ()
+        if "tools" in (self.chat_template_kwargs or {}):
+            raise GroupwiseError(f"chat_template_kwargs has 'tools', which would hide those of {source}. Remove it.")
+        known = [tool["function"]["name"] for tool in self.tools]
+        if known and (unknown := [name for name in names if name not in known]):
+            raise GroupwiseError(
+                f"{source} lists the tool {quoted(unknown[0])}, which the trainer cannot run. It has: "
+                f"{', '.join(known)}. Add that tool, or rename the column 'tools'."
+            )
+        return tools
+
+    def listed_pictures(self, source: str, row: Mapping[str, Any]) -> list[Any]:
         self.refuse_unseen_pictures(source, row)
         return pictures.in_columns(source, row) if self.sight else []
 
@@ -90,22 +143,20 @@ class PromptEncoder:
         """The prompt, and the column that it takes the place of."""
         column = find_column(row, self.prompt_column)
         if self.prompt_template is not None:
-            content = filled(self.prompt_template, source, row)
-        elif column is not None:
-            content = row[column]
-        elif self.prompt_optional:
-            return None, ""
-        else:
+            content = filled(self.prompt_template, source, row, self.chat.special.escaped)
+        elif (content := find_field(row, self.prompt_column)) is MISSING:
+            if self.prompt_optional:
+                return None, ""
             raise GroupwiseError(
                 f"{source} has no column {self.prompt_column!r}. It has: {', '.join(map(str, row)) or 'none'}. "
                 "Set prompt_column to the one that holds the prompt."
             )
-        if not (content.strip() if isinstance(content, str) else is_chat(content)):
+        if not (read := content.strip() and content if isinstance(content, str) else as_chat(content)):
             raise GroupwiseError(
                 f"{source}: {column or self.prompt_column!r} must be text that is not empty, or a list of messages "
-                f"with a role and content each, not {content!r:.80}."
+                f"with a role and content each, not {quoted(content)}."
             )
-        return column, content
+        return column, read
 
     def is_plain(self, content: str | Sequence[Message]) -> bool:
         """Never for a vision model, whose rows are chats whether they have a picture or not."""
@@ -127,7 +178,11 @@ class PromptEncoder:
             return messages
         if messages and messages[0]["role"] == "system":
             raise GroupwiseError(f"{source} has a system message of its own. Remove that, or system_prompt.")
-        return [{"role": "system", "content": self.system_prompt}, *messages]
+        return [{"role": "system", "content": Authored(self.system_prompt)}, *messages]
+
+    @cached_property
+    def _picture_marks(self) -> list[str]:
+        return self.sight.marks(self.chat) if self.sight else []
 
     @cached_property
     def _adds_bos(self) -> bool:

@@ -1,103 +1,168 @@
-"""Reads rows from a file, a dataset or any iterable, each with a label that says where it came from."""
+"""A source's rows, each with a label that says where it came from. They are read in order, or by number."""
 
-import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from array import array
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from tempfile import TemporaryFile
+from typing import Any, NamedTuple
+from weakref import finalize
 
+from pyarrow import ipc
+
+from groupwise.data.files import BLOCK_ROWS, Block, read_files
+from groupwise.data.json_rows import unwrapped
+from groupwise.data.limits import check_limits
+from groupwise.data.messages import as_lists
 from groupwise.data.source import Source
-from groupwise.data.tables import read_table
-from groupwise.errors import GroupwiseError
+from groupwise.errors import CannotWrite, GroupwiseError, quoted
 
-LabelledRow = tuple[str, Mapping[str, Any]]
+_ROWS_WITH_PICTURES = 16  # that are decoded at a time
 
-_MAX_CHARACTERS = 20_000_000
+
+class Row(NamedTuple):
+    label: str  # for messages: "train.jsonl, line 3"
+    cells: Mapping[str, Any]
+    folder: Path = Path()  # in which its pictures are looked for
+
+
+class Chunk(NamedTuple):
+    """Rows that follow each other. Labels are made only on demand, since that takes as long as reading a row."""
+
+    cells: list[Mapping[str, Any]]
+    label: Callable[[int], str]
+    folder: Path = Path()
+
+    def row(self, place: int) -> Row:
+        return _checked(Row(self.label(place), self.cells[place], self.folder))
 
 
 def is_stream(data: Any) -> bool:
     return not isinstance(data, Sized | os.PathLike)
 
 
-def source_rows(source: Source, data: Any, prompt_columns: Sequence[str], name: str = "data") -> Iterator[LabelledRow]:
-    """`data` is the source, opened."""
-    name = str(source) if source.split else name
-    for label, row in read_rows(data, [source.original(column) for column in prompt_columns], name):
-        yield label, source.renamed(label, row) if source.rename else row
+class Rows:
+    """`data` is the source, opened. A table's header is found by the `wanted` columns."""
+
+    def __init__(self, source: Source, data: Any, wanted: Sequence[str] = ("prompt",), name: str = "data") -> None:
+        self._source, self._name = source, str(source) if source.split else name
+        self._wanted = list(dict.fromkeys(map(source.original, wanted)))
+        self._data: Any = data if isinstance(data, str | os.PathLike) else _iterable(data, self._wanted)
+        self._kept: _KeptBlocks | None = None
+
+    def __iter__(self) -> Iterator[Row]:
+        if is_stream(self._data):
+            return (self._numbered(number, cells) for number, cells in enumerate(self._data))
+        return (chunk.row(place) for chunk in self.chunks() for place in range(len(chunk.cells)))
+
+    def chunks(self, *, keep: bool = False) -> Iterator[Chunk]:
+        """All the rows of data that has a length. With `keep`, they can afterwards be had by number."""
+        if isinstance(self._data, str | os.PathLike):
+            self._kept = _KeptBlocks() if keep else None
+            for block, rows in read_files(self._data, self._wanted, self._source.encoding):
+                if self._kept is not None:
+                    self._kept.add(block)
+                yield self._chunk(rows, block.label, block.path.parent)
+            return
+        if keep and not _is_indexed(self._data):
+            self._data = list(self._data)
+        before = 0
+        for rows in _listed(self._data):
+            yield self._chunk(rows, partial(self._label, before))
+            before += len(rows)
+
+    def __getitem__(self, number: int) -> Row:
+        if self._kept is None:
+            return self._numbered(number, _row_of(self._data, number))
+        label, cells, folder = self._kept.row(number)
+        return _checked(Row(label, self._chunk([cells], lambda _: label).cells[0], folder))
+
+    def _numbered(self, number: int, cells: Any) -> Row:
+        return self._chunk([cells], partial(self._label, number)).row(0)
+
+    def _label(self, before: int, place: int) -> str:
+        return f"{self._name}, row {before + place + 1}"
+
+    def _chunk(self, rows: list[Any], label: Callable[[int], str], folder: Path = Path()) -> Chunk:
+        for kind in set(map(type, rows)):
+            if not issubclass(kind, Mapping):
+                where = label(next(place for place, row in enumerate(rows) if not isinstance(row, Mapping)))
+                raise GroupwiseError(f'{where} is a {kind.__name__}. A row looks like {{"prompt": "..."}}.')
+        return Chunk(self._source.renamed(rows, label) if self._source.rename else rows, label, folder)
 
 
-def read_rows(data: Any, prompt_columns: Sequence[str] = ("prompt",), name: str = "data") -> Iterator[LabelledRow]:
-    """A table's header is found by `prompt_columns`."""
-    rows: Iterable[tuple[str, Any]]
-    if isinstance(data, str | os.PathLike):
-        rows = _read_file(Path(data).expanduser(), prompt_columns)
-    elif isinstance(data, Mapping):
-        raise GroupwiseError(
-            f"data must be rows, not a mapping with the keys {', '.join(map(str, data))}. "
-            "Pass one split of a DatasetDict, or a list of dicts."
-        )
-    elif hasattr(data, "iloc"):  # a DataFrame iterates over its columns' names
-        rows = _numbered(name, data.to_dict("records"))
-    elif isinstance(data, Iterable) or hasattr(data, "__getitem__"):
-        rows = _numbered(name, data)
-    else:
-        raise GroupwiseError(f"data must be a path, a dataset or an iterable of dicts, not {type(data).__name__}.")
-    for source, row in rows:
-        if not isinstance(row, Mapping):
-            raise GroupwiseError(f'{source} is a {type(row).__name__}. A row looks like {{"prompt": "..."}}.')
-        if (size := sum(len(value) for value in row.values() if isinstance(value, str))) > _MAX_CHARACTERS:
-            raise GroupwiseError(
-                f"{source} has {size:,} characters, and the limit is {_MAX_CHARACTERS:,} a row. Keep large values in "
-                "files of their own, and their paths in the row."
-            )
-        yield source, row
+class _KeptBlocks:
+    """Arrow blocks in a temporary file, so that they take no memory, and an edit cannot change a run under way."""
 
+    def __init__(self) -> None:
+        self._file = TemporaryFile(prefix="groupwise-rows-")  # noqa: SIM115 - it is closed with this object
+        finalize(self, self._file.close)
+        self._blocks: list[tuple[Block, int, int]] = []  # without its rows, and where those lie in the file
+        self._firsts = [0]
 
-def _numbered(name: str, rows: Iterable[Any]) -> Iterator[tuple[str, Any]]:
-    return ((f"{name}, row {number}", row) for number, row in enumerate(rows, start=1))
-
-
-def _read_file(path: Path, prompt_columns: Sequence[str]) -> Iterable[tuple[str, Any]]:
-    if path.is_dir():
-        raise GroupwiseError(f"{path} is a folder. Name a file in it, such as a run's rollouts.jsonl, or pass rows.")
-    if not path.is_file():
-        hint = "" if path.suffix else " For a hub dataset, give its split too, as in Source(id, split='train')."
-        raise GroupwiseError(f"There is no data file {str(path)!r}.{hint}")
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return _numbered(str(path), _read_parquet(path))
-    if suffix not in (".jsonl", ".ndjson", ".json", ".csv", ".tsv"):
-        raise GroupwiseError(
-            f"Cannot read {path}: data files must be .jsonl, .json, .csv, .tsv or .parquet. "
-            "From Python, pass any other data as rows."
-        )
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise GroupwiseError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
-    return read_table(str(path), text, prompt_columns) if suffix in (".csv", ".tsv") else _read_json(path, text)
-
-
-def _read_parquet(path: Path) -> Iterator[dict[str, Any]]:
-    from pyarrow import ArrowException, parquet
-
-    try:
-        with parquet.ParquetFile(path) as file:
-            for batch in file.iter_batches():
-                yield from batch.to_pylist()
-    except (ArrowException, OSError) as error:
-        raise GroupwiseError(f"{path} is not a whole Parquet file. Fetch or save it again. ({error})") from error
-
-
-def _read_json(path: Path, text: str) -> Iterator[tuple[str, Any]]:
-    # Either ending is used for either layout, so the content decides.
-    decoder, position, line, counted = json.JSONDecoder(), 0, 1, 0
-    while (position := json.decoder.WHITESPACE.match(text, position).end()) < len(text):  # type: ignore[attr-defined]
-        line, counted = line + text.count("\n", counted, position), position
+    def add(self, block: Block) -> None:
+        start = self._file.tell()
         try:
-            value, position = decoder.raw_decode(text, position)
-        except json.JSONDecodeError as error:
+            with ipc.new_stream(self._file, block.batch.schema) as writer:
+                writer.write_batch(block.batch)
+            self._file.flush()
+        except OSError as error:
+            raise CannotWrite(f"Cannot copy {block.path} to a temporary file: {error}. Set TMPDIR.") from error
+        outline = replace(block, numbers=array("q", block.numbers), batch=None)
+        self._blocks.append((outline, start, self._file.tell() - start))
+        self._firsts.append(self._firsts[-1] + len(block.numbers))
+
+    def row(self, number: int) -> Row:
+        which = bisect_right(self._firsts, number) - 1
+        (outline, start, size), place = self._blocks[which], number - self._firsts[which]
+        self._file.seek(start)
+        block = replace(outline, batch=ipc.open_stream(self._file.read(size)).read_next_batch())
+        return Row(block.label(place), block.row(place), block.path.parent)
+
+
+def _checked(row: Row) -> Row:
+    check_limits(row.label, row.cells)
+    return row
+
+
+def _iterable(data: Any, wanted: Sequence[str]) -> Any:
+    if isinstance(data, Mapping):
+        if (rows := unwrapped(data, wanted)) is None:
             raise GroupwiseError(
-                f"{path}, line {error.lineno} is not valid JSON: {error.msg} (column {error.colno})."
-            ) from error
-        yield from _numbered(str(path), value) if isinstance(value, list) else [(f"{path}, line {line}", value)]
+                f"data must be rows, not a mapping with the keys {quoted(list(data))}. "
+                "Pass one split of a DatasetDict, or a list of dicts."
+            )
+        return rows
+    if not isinstance(data, Iterable) and not hasattr(data, "__getitem__"):
+        raise GroupwiseError(f"data must be a path, a dataset or an iterable of dicts, not {type(data).__name__}.")
+    return data
+
+
+def _is_indexed(data: Any) -> bool:
+    """A stream that knows its length may refuse an index."""
+    return hasattr(data, "__getitem__") and not any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
+
+
+def _listed(data: Any) -> Iterator[list[Any]]:
+    if hasattr(data, "iloc"):
+        return (_records(data.iloc[start : start + BLOCK_ROWS]) for start in range(0, len(data), BLOCK_ROWS))
+    if hasattr(data, "__getitems__"):  # a Dataset, which gives one row no faster than a hundred
+        size = _ROWS_WITH_PICTURES if "Image" in repr(getattr(data, "features", "")) else BLOCK_ROWS
+        return (data.__getitems__(range(start, min(start + size, len(data)))) for start in range(0, len(data), size))
+    rows = iter(data) if isinstance(data, Iterable) else map(data.__getitem__, range(len(data)))
+    return iter(lambda: list(islice(rows, BLOCK_ROWS if isinstance(data, Sequence) else _ROWS_WITH_PICTURES)), [])
+
+
+def _row_of(data: Any, number: int) -> Any:
+    return _records(data.iloc[number : number + 1])[0] if hasattr(data, "iloc") else data[number]
+
+
+def _records(frame: Any) -> list[dict[str, Any]]:
+    """A DataFrame's rows, with lists where read_parquet has made arrays of objects."""
+    columns = [frame.iloc[:, place] for place in range(frame.shape[1])]
+    cells = [list(map(as_lists, each.tolist())) if each.dtype == object else each.tolist() for each in columns]
+    return [dict(zip(frame.columns, values, strict=True)) for values in zip(*cells, strict=True)]

@@ -1,13 +1,16 @@
 """`Source`: data with more to say about it than where it is."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass
+from io import BytesIO, TextIOWrapper
+from itertools import chain
 from typing import Any
 
 from groupwise.checks import flag, mapping, number, optional, text
-from groupwise.errors import GroupwiseError, optional_package
-from groupwise.types import find_column
+from groupwise.data.shards import is_pattern, matches
+from groupwise.errors import GroupwiseError, optional_package, quoted
+from groupwise.types import MISSING, find_column, find_field
 
 
 @dataclass(frozen=True)
@@ -15,11 +18,13 @@ class Source:
     """Pass one as data, or a list of them to mix.
 
     Args:
-        data: a file, rows, or with `split` the id of a dataset on the Hugging Face hub.
+        data: a file, a folder or pattern of files, rows, or with `split` the id of a dataset on the Hugging Face hub.
         weight: its share of the prompts, relative to the other sources'.
         name: the hub dataset's configuration.
         streaming: reads the hub dataset as training goes.
-        rename: from its column names to those that the prompt and the rewards use.
+        rename: from its column names to those that the prompt and the rewards use. A dotted name, such as
+            reward_model.ground_truth, copies a nested field into a column.
+        encoding: of a text file that is not in UTF-8.
     """
 
     data: Any
@@ -29,11 +34,15 @@ class Source:
     name: str | None = None
     streaming: bool = False
     rename: Mapping[str, str] | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         number(above=0)("A source's weight", self.weight)
         flag("streaming", self.streaming)
-        optional(mapping)("rename", self.rename)
+        for name in chain(*(optional(mapping)("rename", self.rename) or {}).items()):
+            text("Each name in rename", name)
+        if optional(text)("encoding", self.encoding) is not None:
+            self._check_encoding()
         if optional(text)("split", self.split) is None and (self.name is not None or self.streaming):
             raise GroupwiseError("name and streaming are for a hub dataset, which also needs its split, such as train.")
         if self.split is not None and (not self.is_named or os.path.isfile(self.data)):  # noqa: PTH113
@@ -60,21 +69,46 @@ class Source:
     def original(self, column: str) -> str:
         return next((old for old, new in (self.rename or {}).items() if new == column), column)
 
-    def renamed(self, label: str, row: Mapping[str, Any]) -> Mapping[str, Any]:
-        names = {find_column(row, old): new for old, new in (self.rename or {}).items()}
-        if None in names:
-            raise GroupwiseError(
-                f"{label} lacks a column that rename names ({', '.join(self.rename or ())}). "
-                f"It has: {', '.join(map(str, row))}."
-            )
-        renamed = {names.get(name, name): value for name, value in row.items()}
-        if len(renamed) < len(row):
-            raise GroupwiseError(f"rename gives two columns of {label} one name. Rename the other one too.")
+    def renamed(self, rows: list[Mapping[str, Any]], label: Callable[[int], str]) -> list[Mapping[str, Any]]:
+        plans: dict[tuple, tuple[list[str], dict[str, str]]] = {}
+        renamed: list[Mapping[str, Any]] = []
+        for place, row in enumerate(rows):
+            if (columns := tuple(row)) not in plans:
+                plans[columns] = self._plan(label(place), row)
+            names, nested = plans[columns]
+            cells = dict(zip(names, row.values(), strict=True))
+            for old, new in nested.items():
+                cells[new] = find_field(row, old)
+                if cells[new] is MISSING:
+                    raise GroupwiseError(
+                        f"{label(place)} lacks a column that rename names, {quoted(old)}. "
+                        f"It has: {', '.join(map(str, row))}."
+                    )
+            renamed.append(cells)
         return renamed
+
+    def _plan(self, label: str, row: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
+        """The new name of each column, and what is to be looked for inside them."""
+        rename = self.rename or {}
+        whole = {find_column(row, old): new for old, new in rename.items()}
+        nested = {old: new for old, new in rename.items() if find_column(row, old) is None}
+        names = [whole.get(name, name) for name in row]
+        is_there = all(find_field(row, old) is not MISSING for old in nested)
+        if is_there and len({*names, *nested.values()}) < len(names) + len(nested):
+            raise GroupwiseError(f"rename gives two columns of {label} one name. Rename the other one too.")
+        return names, nested
+
+    def _check_encoding(self) -> None:
+        if not self.is_named or self.split is not None:
+            raise GroupwiseError("encoding is for a text file. Remove it for a hub dataset or for rows.")
+        try:
+            TextIOWrapper(BytesIO(), self.encoding)
+        except (LookupError, ValueError) as error:
+            raise GroupwiseError(f"Unknown encoding {quoted(self.encoding)}. Try cp1252 or utf-16.") from error
 
 
 def sources_of(data: Any) -> list[Source]:
-    if isinstance(data, list | tuple) and any(isinstance(each, Source) for each in data):
+    if isinstance(data, list | tuple) and Source in map(type, data):
         return [each if isinstance(each, Source) else Source(each) for each in data]
     if isinstance(data, list | tuple) and data and all(_is_file(each) for each in data):
         return [Source(each) for each in data]
@@ -82,4 +116,6 @@ def sources_of(data: Any) -> list[Source]:
 
 
 def _is_file(value: Any) -> bool:
-    return isinstance(value, os.PathLike) or (isinstance(value, str) and os.path.isfile(value))  # noqa: PTH113
+    if not isinstance(value, str):
+        return isinstance(value, os.PathLike)
+    return os.path.exists(value) or (is_pattern(value) and bool(matches(value)))  # noqa: PTH110

@@ -1,81 +1,187 @@
-"""Reads CSV and TSV. Every cell stays the text that was written, so "007" never becomes 7."""
+"""Reads CSV, TSV and Excel tables. Every cell stays the text that was written, so "007" never becomes 7."""
 
 import csv
-import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime, time
 from itertools import islice
+from pathlib import Path
+from typing import Any
+from zipfile import BadZipFile, ZipFile
 
-from groupwise.errors import GroupwiseError
+from groupwise.data.limits import MAX_CHARACTERS, too_large
+from groupwise.errors import GroupwiseError, optional_package, quoted
 from groupwise.types import find_column
 
 _SEPARATORS = "\t,;|"
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is part of the text
 _TITLE_LINES = 50
-_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""")
+_MAX_WORKBOOK_BYTES = 500_000_000  # unzipped
+_CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
+
+Cells = tuple[int, list[str]]  # with the line on which they start
+Record = tuple[int, dict[str, str]]
 
 
-def read_table(name: str, text: str, wanted: Sequence[str]) -> Iterator[tuple[str, dict[str, str]]]:
+def read_table(name: str, lines: Iterator[str], wanted: Sequence[str], *, is_tsv: bool = False) -> Iterator[Record]:
     """The header is the first line that names the `wanted` columns. That also tells the separator."""
-    lines = io.StringIO(text, newline="")
     above, header, dialect = _header(name, lines, wanted)
+    has_tabs = dialect["delimiter"] == "\t" or (is_tsv and len(header) == 1)
+    records = _records(name, lines, above, dialect, tabs=len(header) - 1 if has_tabs else None)
+    return _rows(f"{name}, line", header, records, wanted, dialect["delimiter"])
+
+
+def read_workbook(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
+    """The one sheet that has a header with the `wanted` columns."""
+    openpyxl = optional_package("openpyxl", "xlsx")
+    try:
+        with ZipFile(path) as archive:
+            if sum(each.file_size for each in archive.infolist()) > _MAX_WORKBOOK_BYTES:
+                raise GroupwiseError(f"{path} unzips to over {_MAX_WORKBOOK_BYTES:,} bytes. Save it as CSV.")
+        with path.open("rb") as file:
+            values, formulas = (openpyxl.load_workbook(file, read_only=True, data_only=each) for each in (True, False))
+            yield from _sheet_with(path, values, formulas, wanted)
+    except GroupwiseError:
+        raise
+    except (BadZipFile, KeyError, SyntaxError, ValueError) as error:
+        raise GroupwiseError(f"{path} is not a whole Excel workbook. Save it again, without a password.") from error
+
+
+def _rows(
+    unit: str, header: list[str], records: Iterable[Cells], wanted: Sequence[str], separator: str
+) -> Iterator[Record]:
     if repeated := [column for column in header if column and header.count(column) > 1]:
-        raise GroupwiseError(f"{name} has two columns named {repeated[0]!r}. Rename one.")
+        raise GroupwiseError(f"{unit.rpartition(',')[0]} has two columns named {quoted(repeated[0])}. Rename one.")
     while not header[-1]:
         header.pop()
-
-    for line, cells in _records(name, lines, above, dialect):
-        source = f"{name}, line {line}"
-        if not any(cell.strip() for cell in cells) or [cell.strip() for cell in cells[: len(header)]] == header:
+    width, prompts = len(header), [find_column(dict.fromkeys(header), column) or column for column in wanted]
+    for line, cells in records:
+        if not "".join(cells).strip() or (cells[0].strip() == header[0] and _stripped(cells[:width]) == header):
             continue
-        if any(cell.strip() for cell in cells[len(header) :]):
+        if len(cells) < width:
             raise GroupwiseError(
-                f"{source} has more cells than the header's {len(header)}. Put double quotes around text that holds "
-                f"{dialect['delimiter']!r}."
+                f"{unit} {line} has {len(cells)} of the header's {width} cells. Add what is missing, or {separator!r} "
+                "for each empty cell. Put double quotes around text that has a line break."
             )
-        cells += [""] * (len(header) - len(cells))
-        # A column without a name is the index that pandas writes.
-        row = {column: cell for column, cell in zip(header, cells, strict=False) if column}
-        if any(_CHAT.match(row[find_column(row, column) or column]) for column in wanted):
-            raise GroupwiseError(f"{source} holds a chat as text. Save chats as JSON Lines or Parquet.")
-        yield source, row
+        if len(cells) > width and "".join(cells[width:]).strip():
+            fix = f"Put double quotes around text that holds {separator!r}" if separator else "Name each column"
+            raise GroupwiseError(f"{unit} {line} has more cells than the header's {width}. {fix}.")
+        row = dict(zip(header, cells, strict=False))
+        row.pop("", None)  # the index that pandas writes
+        for column in prompts:
+            if _CHAT.match(row[column]):
+                raise GroupwiseError(f"{unit} {line} holds a chat as text. Save chats as JSON Lines or Parquet.")
+        yield line, row
 
 
-def _header(name: str, lines: io.StringIO, wanted: Sequence[str]) -> tuple[int, list[str], dict]:
+def _stripped(cells: Iterable[str]) -> list[str]:
+    return [cell.strip() for cell in cells]
+
+
+def _is_header(names: list[str], wanted: Sequence[str]) -> bool:
+    return any(names) and all(find_column(dict.fromkeys(names), column) for column in wanted)
+
+
+def _no_header(name: str, wanted: Sequence[str], first: str) -> GroupwiseError:
+    if not first:
+        return GroupwiseError(f"{name} is empty.")
+    return GroupwiseError(
+        f"{name} has no header line with {' and '.join(map(quoted, wanted))}. It starts with {quoted(first)}. "
+        "Add a header, or set prompt_column to the column that holds the prompt."
+    )
+
+
+def _header(name: str, lines: Iterator[str], wanted: Sequence[str]) -> tuple[int, list[str], dict]:
     """Its line number, its names, and how to split the lines after it."""
     first = ""
     for number, line in enumerate(islice(lines, _TITLE_LINES), start=1):
         first = first or line.strip()
         for separator in [each for each in _SEPARATORS if each in line] or [_NO_SEPARATOR]:
-            names = [
-                cell.strip()
-                for cell in next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), [])
-            ]
-            if all(find_column(dict.fromkeys(names), column) for column in wanted):
+            names = _stripped(next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))
+            if _is_header(names, wanted):
                 # A space after each of the header's separators is taken for a habit, and not for text.
                 spaced = line.count(separator) == line.count(separator + " ") > 0
                 return number, names, {"delimiter": separator, "skipinitialspace": spaced}
-    if not first:
-        raise GroupwiseError(f"{name} is empty.")
-    raise GroupwiseError(
-        f"{name} has no header line with {' and '.join(map(repr, wanted))}. It starts with {first!r:.100}. "
-        "Add a header, or set prompt_column to the column that holds the prompt."
-    )
+    raise _no_header(name, wanted, first)
 
 
-def _records(name: str, lines: io.StringIO, above: int, dialect: dict) -> list[tuple[int, list[str]]]:
-    """Each with the line on which it starts."""
-    reader, records, start = csv.reader(lines, strict=True, **dialect), [], above + 1
-    usual_limit = csv.field_size_limit(2**31 - 1)  # the process's own is shorter than a long prompt
-    try:
-        for cells in reader:
-            records.append((start, cells))
-            start = above + reader.line_num + 1
-    except csv.Error as error:
-        raise GroupwiseError(
-            f"{name}, line {start} has a quote that does not enclose a whole cell ({error}). Put the cell in double "
-            "quotes, and write each quote inside it twice."
-        ) from error
-    finally:
-        csv.field_size_limit(usual_limit)
-    return records
+def _records(name: str, lines: Iterator[str], above: int, dialect: dict, tabs: int | None) -> Iterator[Cells]:
+    """`tabs` is the number in each row of a TSV file, which is often written with no quoting at all."""
+    own_lines: list[str] = []
+
+    def noted() -> Iterator[str]:
+        for line in lines:
+            own_lines.append(line)
+            yield line
+
+    reader, start = csv.reader(noted(), strict=True, **dialect), above + 1
+    while True:
+        usual_limit = csv.field_size_limit(MAX_CHARACTERS)  # the process's own is shorter than a long prompt
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "limit" in str(error):
+                raise too_large(f"{name}, line {start}, or a quote that opens there and is never closed,") from error
+            raise GroupwiseError(
+                f"{name}, line {start} has a quote that does not enclose a whole cell ({error}). Put the cell in "
+                "double quotes, and write each quote inside it twice."
+            ) from error
+        finally:
+            csv.field_size_limit(usual_limit)
+        if cells is None:
+            return
+        if len(own_lines) > 1 and own_lines[0].count("\t") == own_lines[-1].count("\t") == tabs:
+            raise GroupwiseError(
+                f"{name}, line {start} has a quote that closes on line {start + len(own_lines) - 1}, and both lines "
+                "look like whole rows. If they are, put each such cell in double quotes, and write each quote inside "
+                "it twice. If they are one row, save the table as CSV or JSON Lines."
+            )
+        yield start, cells
+        start += len(own_lines)
+        own_lines.clear()
+
+
+def _sheet_with(path: Path, values: Any, formulas: Any, wanted: Sequence[str]) -> Iterator[Record]:
+    found, first = {}, ""
+    for sheet in values.worksheets:
+        records = _cells(path, sheet, formulas[sheet.title])
+        for _, cells in islice(records, _TITLE_LINES):
+            first = first or ", ".join(filter(None, cells))
+            if _is_header(header := _stripped(cells), wanted):
+                found[sheet.title] = header, records
+                break
+    if not found:
+        raise _no_header(str(path), wanted, first)
+    if len(found) > 1:
+        raise GroupwiseError(f"{path} has prompts on the sheets {quoted(list(found))}. Save the one you mean alone.")
+    ((header, records),) = found.values()
+    whole = ((number, cells + [""] * (len(header) - len(cells))) for number, cells in records)
+    return _rows(f"{path}, row", header, whole, wanted, "")
+
+
+def _cells(path: Path, values: Any, formulas: Any) -> Iterator[Cells]:
+    for sheet in (values, formulas):
+        sheet.reset_dimensions()  # some programs state too few rows
+    for number, (cells, written) in enumerate(zip(values.rows, formulas.values, strict=True), start=1):
+        for cell, formula in zip(cells, written, strict=True):
+            if cell.value is None and formula is not None and cell.data_type != "str":
+                raise GroupwiseError(
+                    f"{path}, cell {cell.coordinate} has the formula {quoted(formula)} and no result. Open the "
+                    "workbook in a spreadsheet program, and save it."
+                )
+        yield number, list(map(_shown, cells))
+
+
+def _shown(cell: Any) -> str:
+    """The text that a CSV file would hold, with all of a number's digits."""
+    value = cell.value
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        if cell.number_format.endswith("%"):
+            return f"{value * 100:.15g}%"
+        digits = str(value) if isinstance(value, int) else f"{value:.15g}"
+        return digits.zfill(len(cell.number_format)) if set(cell.number_format) == {"0"} else digits
+    if isinstance(value, datetime) and value.time() == time():
+        return str(value.date())
+    return "" if value is None else str(value)

@@ -1,35 +1,45 @@
 """A prompt made from a row's columns."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import lru_cache
 from numbers import Number
 from typing import Any
 
-from groupwise.errors import GroupwiseError
-from groupwise.types import find_column
+from groupwise.errors import GroupwiseError, quoted
+from groupwise.special_tokens import Authored
+from groupwise.types import MISSING, find_field
 
 # Only a name in braces is special, so that JSON and \boxed{} need no escaping.
-_NAME = r"[^\W\d][\w -]*"
+_NAME = r"[^\W\d][\w -]*(?:\.\w[\w -]*)*"
 _FIELD = re.compile(rf"\{{\{{(?P<literal>{_NAME})\}}\}}|\{{(?P<column>{_NAME})\}}")
 
 
+@lru_cache(maxsize=16)
 def columns_in(template: str) -> list[str]:
     return list(dict.fromkeys(match["column"] for match in _FIELD.finditer(template) if match["column"]))
 
 
-def filled(template: str, source: str, row: Mapping[str, Any]) -> str:
-    def replacement(match: re.Match[str]) -> str:
-        if match["literal"]:
-            return match[0][1:-1]
-        if (column := find_column(row, match["column"])) is None:
-            raise GroupwiseError(
-                f"prompt_template names {match[0]}, and {source} has no such column. It has: "
-                f"{', '.join(map(str, row)) or 'none'}. For the braces as text, write {{{match[0]}}}."
-            )
-        if not isinstance(row[column], str | Number):
-            raise GroupwiseError(
-                f"{source}: prompt_template needs text or a number in {column!r}, not {row[column]!r:.80}."
-            )
-        return str(row[column])
+def filled(template: str, source: str, row: Mapping[str, Any], escaped: Callable[[str], str]) -> str:
+    """The template's own special tokens stay tokens in a chat, and the columns' are `escaped`."""
+    values = {name: _text(name, source, row) for name in columns_in(template)}
+    if not any(value.strip() for value in values.values()):
+        raise GroupwiseError(f"{source} has nothing in {', '.join(map(repr, values))}, so it asks nothing. Remove it.")
 
-    return _FIELD.sub(replacement, template)
+    def made(change: Callable[[str], str]) -> str:
+        return _FIELD.sub(
+            lambda match: match[0][1:-1] if match["literal"] else change(values[match["column"]]), template
+        )
+
+    return made(str) if escaped(template) == template else Authored(made(str), made(escaped))
+
+
+def _text(name: str, source: str, row: Mapping[str, Any]) -> str:
+    if (value := find_field(row, name)) is MISSING:
+        raise GroupwiseError(
+            f"prompt_template names {{{name}}}, and {source} has no such column. It has: "
+            f"{', '.join(map(str, row)) or 'none'}. For the braces as text, write {{{{{name}}}}}."
+        )
+    if not isinstance(value, str | Number) or value != value:
+        raise GroupwiseError(f"{source}: prompt_template needs text or a number in {name!r}, not {quoted(value)}.")
+    return str(value)

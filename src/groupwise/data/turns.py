@@ -48,6 +48,17 @@ def tail_of(
     return Tail(text, "")
 
 
+def end_of_turn_ids(chat: Chat, declared: Collection[int]) -> set[int]:
+    """The token with which the template closes the assistant's last turn. A base model's config may not name it."""
+    try:
+        closer = tail_of(chat, "", [_USER, _MARKED_TURN], 1, declared, prompting=False).closer
+    except GroupwiseError:  # there is no template, or it wants other messages
+        return set()
+    return (
+        {chat.tokenizer.convert_tokens_to_ids(closer)} & chat.tokenizer.added_tokens_decoder.keys() if closer else set()
+    )
+
+
 def assistant_spans(
     chat: Chat, source: str, messages: Sequence[Message], *, prompting: bool = False
 ) -> tuple[list[int], dict[int, Span]]:
@@ -55,7 +66,7 @@ def assistant_spans(
     if not chat.tokenizer.is_fast:
         raise GroupwiseError("Finding the assistant's turns needs a fast tokenizer. Load it with use_fast=True.")
     text = chat.render(source, messages, prompting=prompting)
-    encoded = chat.encode(source, text, return_offsets_mapping=True)
+    encoded = chat.encode(source, text, offsets=True)
     headers, spans, stop = _headers(chat, source), {}, 0
     for turn in (place for place, message in enumerate(messages) if message["role"] == "assistant"):
         start = _start(text, _with_other_turn(chat, source, messages, turn, prompting), headers, stop)

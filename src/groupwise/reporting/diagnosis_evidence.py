@@ -9,7 +9,13 @@ from typing import Any
 
 import numpy as np
 
-_OF_A_BATCH = ("reward", "reward_std", "completions/clipped_ratio", "completions/mean_length")
+_OF_A_BATCH = (
+    "reward",
+    "reward_std",
+    "completions/clipped_ratio",
+    "completions/mean_length",
+    "episodes/oversized_replies",
+)
 _HELD_OUT = ("eval/reward", "eval/reward_std")
 GAP, SURVIVING = "sampling/sampling_logp_difference/mean", "sampling/surviving_weight"
 

@@ -18,6 +18,12 @@ def truncated(run: Evidence) -> str | None:
     recent = cut[-max(run.batches(_GROUPS_AT_THE_START), 3) :]
     if not len(cut) or recent.mean < 0.9:
         return None
+    episodes = config["prompts_per_batch"] * config["group_size"]
+    if run["episodes/oversized_replies"][-len(recent) :].values.sum() > episodes * len(recent) / 2:
+        return (
+            f"Most episodes of {recent.when} ended at a reply that is longer than a whole episode may be: have the "
+            "tool or environment return less."
+        )
     evidence = f"{recent.mean:.0%} of the completions of {recent.when} were cut off at {limits}"
     if not run.objective["mask_truncated_completions"]:
         if _tied_stretch(run) is None:

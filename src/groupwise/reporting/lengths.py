@@ -23,6 +23,7 @@ def episode_metrics(groups: Sequence[Group], *, tools: bool) -> dict[str, float]
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     turns = [turn for rollout in rollouts for turn in rollout.turns]
     metrics = {"episodes/mean_turns": len(turns) / len(rollouts), "episodes/failed": sum(r.failed for r in rollouts)}
+    metrics["episodes/oversized_replies"] = sum(rollout.oversized_reply is not None for rollout in rollouts)
     if not tools:
         return metrics
     calls, failures = sum(turn.tool_calls for turn in turns), sum(turn.tool_failures for turn in turns)

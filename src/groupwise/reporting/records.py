@@ -24,6 +24,7 @@ def group_records(
             "source": group.prompt.source,
             "prompt": group.prompt.content,
             **({"prompt_messages": group.prompt.messages} if group.prompt.messages else {}),
+            **({"tools": group.prompt.tools} if group.prompt.tools else {}),
             **({"images": list(map(_path, group.prompt.pictures))} if group.prompt.pictures else {}),
             "prompt_ids": group.prompt.token_ids,
             **({"reward_weights": weights} if weights else {}),

@@ -24,7 +24,7 @@ def refuse_an_index(answer: Any, choices: Any = None) -> None:
     for gold in golds_in(answer) if (texts := _choices(choices)[1]) else ():
         if re.fullmatch(r"\d+(\.0)?", gold.text) and (gold.is_number or gold.text not in texts):
             raise GroupwiseError(
-                f"The answer {answer!r} stands beside 'choices', so it is an index. Use multiple_choice."
+                f"The answer {answer!r:.80} stands beside 'choices', so it is an index. Use multiple_choice."
             )
 
 

@@ -12,7 +12,8 @@ from typing import Any, TypeVar
 from groupwise.calling import own_copy
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.calls import Call, Outcome
-from groupwise.types import Prompt, Rollout, find_column
+from groupwise.rewards.gold import kind_of_gold
+from groupwise.types import MISSING, Prompt, Rollout, cells_of, find_column, find_field
 
 Pair = tuple[Prompt, Rollout]
 Factory = TypeVar("Factory")
@@ -46,6 +47,7 @@ _PER_BATCH: dict[str, Callable[[Prompt, Rollout], Any]] = {
 _BATCH_EXTRAS = ("trainer_state", "log_metric", "log_extra")
 # verl's compute_score names the completion solution_str, and finds its gold answer inside another column.
 _VERL_COMPLETION, _VERL_GOLD, _VERL_GOLD_HOME = "solution_str", "ground_truth", "reward_model"
+_VERL_GOLD_FIELD = f"{_VERL_GOLD_HOME}.{_VERL_GOLD}"
 RESERVED_NAMES = frozenset({*_PER_COMPLETION, *_PER_BATCH, *_BATCH_EXTRAS})
 
 
@@ -115,7 +117,7 @@ class RewardFunction:
 
     def names(self, column: str) -> bool:
         """Whether one of its parameters is that column."""
-        names = [*self._named, *[_VERL_GOLD_HOME] * (_VERL_GOLD in self._named)]
+        names = [*self._named, *[_VERL_GOLD_HOME] * bool(self._verls_gold)]
         return any(find_column({column: None}, name) for name in names)
 
     def reads(self, column: str) -> bool:
@@ -130,14 +132,31 @@ class RewardFunction:
                     f"Reward {self.name!r} needs {name!r}, and {prompt.source} has no such column. "
                     f"It can name {', '.join([*self._offered, *map(str, prompt.columns)])}."
                 )
-        if self.checks_correctness:
-            cells = {
-                name: prompt.columns.get(find_column(prompt.columns, name) or name) for name in ("answer", "choices")
-            }
+        self.check_answers([prompt.columns], lambda _: prompt.source)
+
+    def check_answers(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
+        """Refuses a gold answer that a built-in cannot read. The rows have the same columns."""
+        if not self.checks_correctness:
+            return
+
+        def cells(name: str, *fields: str) -> list[Any]:
+            field = next((each for each in (name, *fields) if find_field(rows[0], each) is not MISSING), None)
+            return [self._bound.get(name)] * len(rows) if name in self._bound or not field else cells_of(rows, field)
+
+        passed = set()
+        for place, (answer, choices) in enumerate(
+            zip(cells("answer", _VERL_GOLD_FIELD), cells("choices"), strict=True)
+        ):
+            if choices is None and (kind := kind_of_gold(answer)) is not None:
+                if kind in passed:
+                    continue
+                passed.add(kind)
             try:
-                self._inner.check_row(**{name: self._bound.get(name, cell) for name, cell in cells.items()})
+                if answer is MISSING:
+                    raise GroupwiseError(f"It has no {_VERL_GOLD_FIELD}. Add one, or remove the row.")
+                self._inner.check_row(answer=answer, choices=choices)
             except GroupwiseError as error:
-                raise GroupwiseError(f"{prompt.source}, for the reward {self.name!r}: {error}") from error
+                raise GroupwiseError(f"{label(place)}, for the reward {self.name!r}: {error}") from error
 
     def calls(self, pairs: Sequence[Pair], state: Any, rows: Sequence[int] | None = None) -> list[Call]:
         """The calls that score these `rows` of `pairs`. Their arguments are copies, which a reward may change."""
@@ -181,12 +200,17 @@ class RewardFunction:
         for name in self._named:
             if (column := find_column(prompt.columns, name)) is not None:
                 columns[name] = prompt.columns[column]
-        home = prompt.columns.get(_VERL_GOLD_HOME)
-        if _VERL_GOLD in self._named and isinstance(home, Mapping) and _VERL_GOLD in home:
-            columns.setdefault(_VERL_GOLD, home[_VERL_GOLD])
+        if self._verls_gold and (gold := find_field(prompt.columns, _VERL_GOLD_FIELD)) is not MISSING:
+            columns.setdefault(self._verls_gold, gold)
         if self._is_verls and "extra_info" in self._named:
             columns.setdefault("extra_info", {})
         return columns
+
+    @property
+    def _verls_gold(self) -> str | None:
+        """The parameter that gets the gold answer of a row in verl's layout."""
+        names = (_VERL_GOLD, *["answer"] * self.checks_correctness)
+        return next((name for name in names if name in self._named), None)
 
     @property
     def _inner(self) -> Any:

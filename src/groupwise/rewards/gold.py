@@ -3,17 +3,19 @@
 import ast
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
 from typing import Any, NamedTuple
 
-from groupwise.errors import GroupwiseError
+from groupwise.errors import GroupwiseError, quoted
 from groupwise.rewards.answers import final_answer
 
 _KEYS = ("ground_truth", "answer", "target", "value", "text")
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!|#+)")
+_PLAIN_NUMBER = re.compile(r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?")
+_MAY_BE_A_MARK = re.compile(r"[\\[{◁]|<[a-zA-Z|/]")
 _LONGEST_LITERAL = 10_000
 
 
@@ -37,6 +39,16 @@ def golds_in(answer: Any, *, as_text: bool = False) -> list[Gold]:
     return _golds(answer)
 
 
+def kind_of_gold(answer: Any) -> Hashable:
+    """Equal for two answers of which both can be read or neither, so that one is tried. None if there is no telling."""
+    if type(answer) is not str:
+        return int if type(answer) is int and answer.bit_length() < 64 else None
+    if _PLAIN_NUMBER.fullmatch(answer):
+        return float
+    solution, mark, result = answer.rpartition("\n#### ")
+    return mark if mark and _PLAIN_NUMBER.fullmatch(result) and not _MAY_BE_A_MARK.search(solution) else (answer,)
+
+
 def literal(cell: Any) -> Any:
     """The list or dict that a table's cell spells, if it spells one."""
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{") and len(cell) <= _LONGEST_LITERAL:
@@ -47,7 +59,7 @@ def literal(cell: Any) -> Any:
 
 
 def unreadable(answer: Any, kind: str, fix: str) -> GroupwiseError:
-    return GroupwiseError(f"The answer {answer!r:.80} cannot be read as {kind}. {fix}.")
+    return GroupwiseError(f"The answer {quoted(answer)} cannot be read as {kind}. {fix}.")
 
 
 def _golds(answer: Any) -> list[Gold]:

@@ -9,6 +9,7 @@ from typing import Any
 from groupwise.checks import whole
 from groupwise.errors import GroupwiseError, unknown_name
 from groupwise.rewards.function import factory
+from groupwise.special_tokens import SpecialTokens
 
 
 @factory
@@ -48,6 +49,7 @@ class _RewardModel:
             tokenizer,
             batch_tokens,
         )
+        self._special = SpecialTokens(tokenizer)
         self.__name__ = PurePath(model.name_or_path).name or "reward_model"
 
         labels = {name.lower(): number for number, name in model.config.id2label.items()}
@@ -69,10 +71,11 @@ class _RewardModel:
         tokenizer, plain = self._tokenizer, isinstance(prompt, str) and isinstance(completion, str)
         messages = [*_as_messages("user", prompt), *_as_messages("assistant", completion)]
         if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template(messages, tokenize=False)
+            text = tokenizer.apply_chat_template(self._special.escaped_chat(messages), tokenize=False)
+            token_ids = self._special.encode(text)["input_ids"]
         else:
             text = ("" if plain else "\n").join(str(message.get("content") or "") for message in messages)
-        token_ids = tokenizer.encode(text, add_special_tokens=not tokenizer.chat_template, verbose=False)
+            token_ids = tokenizer.encode(text, verbose=False)
         limit = min(getattr(self._model.config, "max_position_embeddings", len(token_ids)), tokenizer.model_max_length)
         if len(token_ids) > limit:
             raise GroupwiseError(f"the text has {len(token_ids)} tokens, and the reward model reads {limit} at most")

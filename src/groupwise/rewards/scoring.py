@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -88,6 +88,10 @@ class Scorer:
             )
         for reward in self.rewards.values():
             reward.check_columns(prompt)
+
+    def check_answers(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
+        for reward in self.rewards.values():
+            reward.check_answers(rows, label)
 
     def in_use(self) -> AbstractContextManager[None]:
         """Keeps the workers from one batch to the next."""

@@ -1,7 +1,7 @@
 """A completion while it is being written, and the rules that end it."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from random import Random
 
@@ -21,17 +21,33 @@ def declared_stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
     return ids
 
 
+def ids_without_text(tokenizer: PreTrainedTokenizerBase, head_size: int) -> set[int]:
+    """A head is often padded to a round size, with rows for which the tokenizer has no token."""
+    return set(range(head_size)) - set(tokenizer.get_vocab().values())
+
+
+@dataclass(frozen=True)
+class TokenRules:
+    """What a model's config, tokenizer and chat template say about single tokens."""
+
+    stop: frozenset[int]
+    stop_in_a_chat: frozenset[int]  # with the template's end of turn
+    banned: tuple[int, ...] = ()  # never drawn
+
+
 class StopRule:
-    def __init__(self, settings: SamplingSettings, declared_ids: set[int], tokenizer: PreTrainedTokenizerBase) -> None:
+    def __init__(
+        self, settings: SamplingSettings, declared_ids: Collection[int], tokenizer: PreTrainedTokenizerBase
+    ) -> None:
         self._settings, self._tokenizer = settings, tokenizer
-        self._ids = declared_ids | set(settings.stop_token_ids)
+        self.ids = {*declared_ids, *settings.stop_token_ids}
         # A token has at least one byte. One more is read, since some tokenizers drop the first one's leading space.
         self._tail = max((len(string.encode()) for string in settings.stop_strings), default=0) + 1
 
     def finish_reason(self, token_ids: list[int], turn_start: int) -> FinishReason | None:
         """Of the turn."""
         settings, length = self._settings, len(token_ids)
-        if token_ids[-1] in self._ids:
+        if token_ids[-1] in self.ids:
             return "stop"
         tail = token_ids[max(length - self._tail, turn_start) :]
         if settings.stop_strings and self._end_of_stop_string(self._decode(tail)):
@@ -42,7 +58,7 @@ class StopRule:
 
     def text(self, token_ids: list[int]) -> str:
         """Special tokens stay, since answer tags may be among them. So does a stop string, but nothing after it."""
-        text = self._decode(token_ids[:-1] if token_ids[-1] in self._ids else token_ids)
+        text = self._decode(token_ids[:-1] if token_ids[-1] in self.ids else token_ids)
         return text[: self._end_of_stop_string(text)]
 
     def _end_of_stop_string(self, text: str) -> int | None:

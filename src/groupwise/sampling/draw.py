@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import torch
 from torch import Tensor
@@ -26,10 +27,8 @@ def extend(
     shaped = logps
     if settings.repetition_penalty != 1:
         shaped = (_penalised(logits, branches, settings.repetition_penalty) / temperature).log_softmax(-1)
-    if banned := branches[0][0].banned:  # like a filter, this leaves the recorded log-probs alone
-        shaped = shaped.index_fill(1, torch.tensor(banned).to(shaped.device, non_blocking=True), -math.inf).log_softmax(
-            -1
-        )
+    if banned := branches[0][0].banned:  # like a filter, this leaves the log-probs of the other tokens alone
+        shaped.index_fill_(1, _on_device(banned, shaped.device), -math.inf)
 
     widest = max(map(len, branches))
     if settings.temperature == 0:
@@ -37,7 +36,7 @@ def extend(
     else:
         draws = [[draft.random.random() for draft in branch] + [0.0] * (widest - len(branch)) for branch in branches]
         uniform = torch.tensor(draws, dtype=torch.float64).to(logits.device, non_blocking=True)
-        tokens = _invert(filtered(shaped.exp(), settings), uniform)
+        tokens = _invert(filtered(shaped.softmax(-1) if banned else shaped.exp(), settings), uniform)
 
     # The one place where a step waits for the device.
     drawn = torch.stack([tokens.double(), logps.gather(1, tokens).double()], 1).tolist()
@@ -61,6 +60,11 @@ def filtered(probs: Tensor, settings: SamplingSettings) -> Tensor:
     if settings.min_p > 0:
         probs = torch.where(probs < settings.min_p * probs.amax(-1, keepdim=True), 0, probs)
     return probs
+
+
+@lru_cache(maxsize=4)
+def _on_device(token_ids: tuple[int, ...], device: torch.device) -> Tensor:
+    return torch.tensor(token_ids, device=device)
 
 
 def _penalised(logits: Tensor, branches: Sequence[Sequence[Draft]], penalty: float) -> Tensor:

@@ -15,6 +15,8 @@ from groupwise.sampling.settings import SamplingSettings
 from groupwise.sampling.tools import Toolbox, failure
 from groupwise.types import FinishReason, Message, Prompt, Rollout, ToolOutcome, Turn
 
+_LONG_REPLY = 2000  # characters
+
 
 class Dialogue(Protocol):
     """The model's own way of writing a conversation."""
@@ -25,9 +27,15 @@ class Dialogue(Protocol):
         """The turn as a message, and whether it holds a tool call that cannot be read."""
 
     def between(
-        self, prompt: Prompt, turn: Message, last_token: int, replies: Sequence[Message], stop_ids: Collection[int]
+        self,
+        prompt: Prompt,
+        turn: Message,
+        last_token: int,
+        replies: Sequence[Message],
+        stop_ids: Collection[int],
+        most: int,
     ) -> list[int] | None:
-        """The tokens from the end of one turn to the start of the next. None if they are too many to encode."""
+        """The tokens from the end of one turn to the start of the next. None if they are `most` or more."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +47,7 @@ class Agent:
     context_length: int | None
     episode: Callable[..., "Episode"] | None = None  # in place of Episode, called in the order of the rollouts
     on_error: str | float = "stop"  # when the environment's step raises: as on_reward_error
+    warned: set[str] = field(default_factory=set)  # of whose oversized replies
 
 
 @dataclass(slots=True)
@@ -132,8 +141,11 @@ class Episode:
         if reply.done or len(self._turns) == self._settings.max_turns:
             self._messages += reply.messages
             return self._end(draft.finish_reason if reply.done or draft.finish_reason == "length" else "turns")
-        between = self._agent.dialogue.between(draft.prompt, turn, draft.token_ids[-1], reply.messages, self._stop_ids)
-        if between is None or len(draft.token_ids) + len(between) >= self._settings.max_new_tokens:
+        most, dialogue = self._settings.max_new_tokens, self._agent.dialogue
+        between = dialogue.between(draft.prompt, turn, draft.token_ids[-1], reply.messages, self._stop_ids, most)
+        if between is None:
+            self._turns[-1] = replace(self._turns[-1], oversized_reply=_oversized(reply.messages))
+        if between is None or len(draft.token_ids) + len(between) >= most:
             return self._end("length")
         self._messages += reply.messages
         draft.start_turn(between)
@@ -186,3 +198,12 @@ class Episode:
         if self.trouble and self._environment is not None and not isinstance(self._agent.on_error, str):
             self._turns[-1] = replace(self._turns[-1], reward=self._agent.on_error)
         self.draft.finish_reason, self.draft.waiting, self.over = reason, False, True
+
+
+def _oversized(replies: Sequence[Message]) -> str | None:
+    """The longest reply in words, unless it is so short that max_new_tokens is to blame."""
+    reply = max(replies, key=lambda each: len(each["content"]))
+    if len(reply["content"]) < _LONG_REPLY:
+        return None
+    whose = f"result of the tool {reply['name']!r:.80}" if "name" in reply else "observation of the environment"
+    return f"a {len(reply['content']):,}-character {whose}"

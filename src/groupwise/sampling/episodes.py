@@ -82,7 +82,19 @@ class Episodes:
         for row, drafts in zip(self._rows, self._groups, strict=True):
             rollouts = [self._episodes[draft].rollout(policy_version) for draft in drafts]
             groups.append(grouped(row, [draft.prompt for draft in drafts], rollouts))
+        if oversized := [each.oversized_reply for g in groups for each in g.rollouts if each.oversized_reply]:
+            _warn_once(self._agent.warned, oversized[0])
         return groups
+
+
+def _warn_once(warned: set[str], reply: str) -> None:
+    if (whose := reply.partition("-character")[2]) not in warned:
+        warned.add(whose)
+        warn(
+            f"An episode ended early, since {reply} is longer than a whole episode may be. Have it return less. "
+            "episodes/oversized_replies counts such episodes.",
+            on_any_rank=True,
+        )
 
 
 def grouped(row: Prompt, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> Group:

@@ -7,7 +7,7 @@ from random import Random
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from groupwise.sampling.draft import Draft, Exchange, StopRule, no_exchange
+from groupwise.sampling.draft import Draft, Exchange, StopRule, TokenRules, no_exchange
 from groupwise.sampling.episode import Agent
 from groupwise.sampling.episodes import Episodes
 from groupwise.sampling.settings import SamplingSettings
@@ -21,9 +21,8 @@ Engine = Callable[[Sequence[list[Draft]], SamplingSettings, Exchange], None]
 class Sampler:
     engine: Engine
     tokenizer: PreTrainedTokenizerBase
-    stop_ids: set[int]
+    tokens: TokenRules
     agent: Agent | None = None  # makes each rollout an episode
-    banned: tuple[int, ...] = ()
 
     def sample(
         self,
@@ -41,11 +40,14 @@ class Sampler:
         """
         if not prompts:
             return []
-        stop = StopRule(settings, self.stop_ids, self.tokenizer)
+        plain, chat = (
+            StopRule(settings, ids, self.tokenizer) for ids in (self.tokens.stop, self.tokens.stop_in_a_chat)
+        )
+        stops = [chat if prompt.messages or self.agent else plain for prompt in prompts]
         seeds = [f"{seed}/{row}" for row in rows or range(len(prompts))]
         groups = [
-            [Draft(prompt, Random(f"{own}/{member}"), stop, banned=self.banned) for member in range(group_size)]
-            for own, prompt in zip(seeds, prompts, strict=True)
+            [Draft(prompt, Random(f"{own}/{member}"), stop, banned=self.tokens.banned) for member in range(group_size)]
+            for own, prompt, stop in zip(seeds, prompts, stops, strict=True)
         ]
         if self.agent is not None:
             return self._play(self.agent, groups, settings, seeds, policy_version)
@@ -63,7 +65,7 @@ class Sampler:
         seeds = [Random(f"{name}/environment").getrandbits(31) for name in names]
         for start in range(0, len(groups), at_once):
             part = slice(start, start + at_once)
-            with Episodes(agent, groups[part], settings, self.stop_ids) as episodes, torch.no_grad():
+            with Episodes(agent, groups[part], settings, self.tokens.stop_in_a_chat) as episodes, torch.no_grad():
                 self.engine(episodes.open(seeds[part]), settings, episodes.exchange)
             played += episodes.groups(policy_version)
         return played

@@ -16,7 +16,7 @@ from groupwise.files import files_in, flush_to_disk, remove_folder
 from groupwise.training.packing import Tensors, packed, unpacked, unshared
 from groupwise.training.ranks import Ranks
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FILE_BYTES = 1 << 28  # the writer holds a file in memory
 _SECONDS_TO_SHOW = 60  # for which NFS may list a folder as it was
 
@@ -29,6 +29,10 @@ class Checkpoint:
     @property
     def step(self) -> int:
         return int(self.path.name.removeprefix("step-"))
+
+    @property
+    def format_version(self) -> int:
+        return json.loads((self.path / "manifest.json").read_bytes())["format_version"]
 
     def write(self, parts: Mapping[str, Any]) -> None:
         """Under another name until it is complete. Tensors that are not sharded must be the same on every rank."""
@@ -49,7 +53,7 @@ class Checkpoint:
             version, expected = manifest["format_version"], {self.path / k: v for k, v in manifest["crc32"].items()}
         except (OSError, ValueError, LookupError, TypeError, AttributeError):
             return "its manifest.json cannot be read"
-        if version != FORMAT_VERSION:
+        if version not in range(1, FORMAT_VERSION + 1):
             raise GroupwiseError(f"{self.path} has format {version}, which needs a later groupwise. Upgrade it.")
         if missing := [file for file in expected if not file.is_file()]:
             return f"{missing[0].relative_to(self.path)} is missing"

@@ -84,6 +84,7 @@ class TrainConfig(SamplingSettings):
     system_prompt: str | None = option(None, optional(text))
     use_chat_template: bool = option(False, flag)  # makes a plain-text prompt a user's message
     chat_template_kwargs: dict[str, Any] | None = option(None, optional(mapping))
+    split_special_tokens: bool = option(True, flag)  # their text, in data that goes into a chat, stays text
     processor_kwargs: dict[str, Any] | None = option(None, optional(mapping))  # how pictures are sized and split
     max_prompt_length: int | None = option(None, optional(whole(at_least=1)))
     shuffle_dataset: bool | None = option(None, optional(flag))  # None: all but streams

@@ -9,6 +9,7 @@ from groupwise.data.source import sources_of
 from groupwise.objective.objective import Objective
 from groupwise.policy.loading import ModelSource
 from groupwise.policy.policies import PlainPolicy, Policy, TreePolicy
+from groupwise.redaction import printable
 from groupwise.training.config import TrainConfig
 from groupwise.training.stored import StoredBatches
 from groupwise.training.task import Task
@@ -52,7 +53,11 @@ def describe(
         if not task.encode.chat.writes_calls:
             how = "<tool_call> tags, since the chat template has none. The model may need a warm start to learn them"
         lines.append(f"Tools: {', '.join(task.agent.toolbox.names)}, called in {how}")
-    if isinstance(data, Feed) and task.encode.is_plain(data.first.content) and task.source.tokenizer.chat_template:
+    if isinstance(data, Feed) and data.first.messages and data.first.messages[-1]["role"] == "assistant":
+        lines.append(
+            f"Note: {printable(data.first.source)} ends with the assistant's message, which the model continues."
+        )
+    if isinstance(data, Feed) and not data.first.messages and not task.agent and task.source.tokenizer.chat_template:
         lines.append(
             "Note: text prompts go to this chat model as they are. use_chat_template makes them user messages."
         )

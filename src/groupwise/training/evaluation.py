@@ -123,7 +123,7 @@ class Evaluation:
 
     def _read(self) -> tuple[Iterator[Prompt], list[Prompt]]:
         too_long: list[Prompt] = []
-        return self._task.feed(self._data, self._settings, False, too_long).one_pass, too_long
+        return self._task.feed(self._data, self._settings, False).one_pass(too_long), too_long
 
     def _names_of(self, prompts: Sequence[Prompt]) -> list[str]:
         """A name for each row, which its copies share. From each row's seed, an environment makes another task."""

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from groupwise.data.chat import Chat
+from groupwise.data.turns import end_of_turn_ids
 from groupwise.errors import GroupwiseError
 from groupwise.policy.backbone import Speedup
 from groupwise.policy.budget import TokenBudget
@@ -17,7 +19,7 @@ from groupwise.policy.probe import choose_policy, why_blind
 from groupwise.policy.routing import Routers
 from groupwise.policy.speedups import BF16, offered, sped_up
 from groupwise.policy.vision import placeholder_ids
-from groupwise.sampling.draft import declared_stop_ids
+from groupwise.sampling.draft import TokenRules, declared_stop_ids, ids_without_text
 from groupwise.sampling.episode import Agent
 from groupwise.sampling.generate_engine import GenerateEngine
 from groupwise.sampling.sampler import Engine, Sampler
@@ -73,7 +75,11 @@ def sped_up_policy(
 
 
 def make_sampler(
-    policy: Policy, tokenizer: PreTrainedTokenizerBase, budget: TokenBudget, agent: Agent | None = None
+    policy: Policy,
+    tokenizer: PreTrainedTokenizerBase,
+    tokens: TokenRules,
+    budget: TokenBudget,
+    agent: Agent | None = None,
 ) -> Sampler:
     """For the budget as it is now. The cache takes the memory that activations take in the update."""
     engine: Engine = GenerateEngine(partial(generate, policy))
@@ -83,9 +89,14 @@ def make_sampler(
         )
         if policy.model.device.type == "cpu":
             engine = replace(engine, max_rows=_ROWS_THAT_FILL_A_CPU)
-    return Sampler(
-        engine, tokenizer, declared_stop_ids(policy.model, tokenizer), agent, placeholder_ids(policy.model.config)
-    )
+    return Sampler(engine, tokenizer, tokens, agent)
+
+
+def token_rules(model: PreTrainedModel, chat: Chat) -> TokenRules:
+    stop, head = frozenset(declared_stop_ids(model, chat.tokenizer)), model.get_output_embeddings()
+    head_size = getattr(head, "out_features", None) or model.config.get_text_config().vocab_size
+    banned = {*placeholder_ids(model.config), *ids_without_text(chat.tokenizer, head_size) - stop}
+    return TokenRules(stop, stop | end_of_turn_ids(chat, stop), tuple(sorted(banned)))
 
 
 def _compiles(policy: Policy, config: TrainConfig) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from groupwise.data.feed import checksum
+from groupwise.data.checksums import tokens_checksum
 from groupwise.errors import GroupwiseError, warn
 from groupwise.reporting.lengths import episode_metrics, length_metrics
 from groupwise.reporting.records import plain
@@ -59,7 +59,7 @@ class Player:
     config: TrainConfig
 
     def order(self, prompts: Sequence[Prompt], size: int, settings: SamplingSettings, seed: str, step: int) -> Order:
-        if self.ranks.size > 1 and len(set(self.ranks.gather(checksum(each.token_ids for each in prompts)))) > 1:
+        if self.ranks.size > 1 and len(set(self.ranks.gather(tokens_checksum(each.token_ids for each in prompts)))) > 1:
             raise GroupwiseError(
                 "The ranks have read different prompts. Give every rank the same data in the same order, with a fixed "
                 "seed if it is generated: groupwise shares it out."

@@ -5,24 +5,20 @@ Each check comes before anything is restored. A checksum that an older checkpoin
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
+from groupwise.data.feed import Feed
 from groupwise.errors import FolderTaken, GroupwiseError
 from groupwise.training.checkpoint import Checkpoint
+from groupwise.training.format_1 import migrate_place
 from groupwise.training.optimizer import Optimizer, settings_of
+from groupwise.training.stored import StoredBatches
 
 # No optimizer changes these as it goes, so they can be read from the state of a checkpoint that lists no settings.
 _FIXED_SETTINGS = ("initial_lr", "betas", "eps", "weight_decay", "momentum", "nesterov", "dampening", "amsgrad")
 
 
-class Data(Protocol):
-    @property
-    def position(self) -> dict[str, int | None]: ...
-
-    @property
-    def checksums(self) -> dict[str, str]: ...
-
-    def skip(self, count: int, /) -> None: ...
+Data = Feed | StoredBatches
 
 
 class AnotherRun(GroupwiseError):
@@ -33,18 +29,20 @@ class AnotherRun(GroupwiseError):
         return cls(str(FolderTaken(folder, which)))
 
 
-def skip_ahead(data: Data, run: Mapping[str, Any]) -> str | None:
-    """Reads the data up to where the checkpoint stood, and says how it differs, if it does. Nothing is sampled."""
+def skip_ahead(data: Data, checkpoint: Checkpoint, run: Mapping[str, Any]) -> str | None:
+    """Puts the data where the checkpoint stood, and says how it differs, if it does. Nothing is sampled."""
     saved = run["data"]
-    data.skip(saved["taken"])
-    if (ours := data.position)["size"] != saved["size"]:
-        sizes = [each["size"] or "a stream" for each in (saved, ours)]
-        return f"the number of prompts is {sizes[0]} there and {sizes[1]} here"
-    if ours != saved:
+    if checkpoint.format_version == 1:
+        is_the_same = migrate_place(data, saved)
+    else:
+        data.seek(saved)
+        is_the_same = data.position == saved
+    if not is_the_same and (size := data.position["size"]) != saved["size"]:
+        return f"the number of prompts is {saved['size'] or 'a stream'} there and {size or 'a stream'} here"
+    if not is_the_same:
         return "the tokens of its prompts, or their order, differ from this run's"
-    changed = [
-        name for name, value in run.get("data_checksums", {}).items() if data.checksums.get(name, value) != value
-    ]
+    theirs, ours = run["data_checksums"] if checkpoint.format_version > 1 else {}, data.checksums
+    changed = [name for name, value in theirs.items() if ours.get(name, value) != value]
     return f"this run's differs in its {' and '.join(changed)}" if changed else None
 
 

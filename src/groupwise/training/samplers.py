@@ -3,14 +3,15 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from threading import Event
 from typing import TypeVar
 
 from groupwise.policy.budget import TokenBudget
-from groupwise.sampling.draft import declared_stop_ids
+from groupwise.sampling.draft import TokenRules
 from groupwise.sampling.sampler import Sampler
 from groupwise.sampling.vllm_engine import VllmEngine
-from groupwise.training.machinery import make_sampler
+from groupwise.training.machinery import make_sampler, token_rules
 from groupwise.training.server_weights import ServerWeights
 from groupwise.training.spread import Replicated
 from groupwise.training.task import Task
@@ -21,9 +22,17 @@ _TOKENS_BETWEEN_NEW_WEIGHTS = 64
 
 
 @dataclass(frozen=True)
-class OwnSampler:
+class _OfARun:
     task: Task
     spread: Replicated
+
+    @cached_property
+    def tokens(self) -> TokenRules:
+        return token_rules(self.spread.policy.model, self.task.encode.chat)
+
+
+@dataclass(frozen=True)
+class OwnSampler(_OfARun):
     budget: TokenBudget
 
     @contextmanager
@@ -36,15 +45,13 @@ class OwnSampler:
         with self.spread.whole_policy() as policy:
             return budget.within(
                 lambda: self.spread.ranks.each(
-                    lambda: work(make_sampler(policy, task.source.tokenizer, budget, task.agent))
+                    lambda: work(make_sampler(policy, task.source.tokenizer, self.tokens, budget, task.agent))
                 )
             )
 
 
 @dataclass(frozen=True)
-class ServerSampler:
-    task: Task
-    spread: Replicated
+class ServerSampler(_OfARun):
     weights: ServerWeights
 
     @contextmanager
@@ -58,9 +65,5 @@ class ServerSampler:
 
     def sampler(self, called_off: Event, *, in_pieces: bool = False) -> Sampler:
         """`in_pieces` lets new weights arrive in the middle of a completion."""
-        tokenizer = self.task.source.tokenizer
-        stop_ids = declared_stop_ids(self.spread.policy.model, tokenizer)
-        most_tokens = _TOKENS_BETWEEN_NEW_WEIGHTS if in_pieces else None
-        return Sampler(
-            VllmEngine(self.weights.server, stop_ids, most_tokens, called_off), tokenizer, stop_ids, self.task.agent
-        )
+        engine = VllmEngine(self.weights.server, _TOKENS_BETWEEN_NEW_WEIGHTS if in_pieces else None, called_off)
+        return Sampler(engine, self.task.source.tokenizer, self.tokens, self.task.agent)

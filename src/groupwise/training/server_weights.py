@@ -151,7 +151,7 @@ class ServerWeights:
 
         def sampled() -> tuple[list[int], list[float]]:
             draft = Draft(prompt, Random(0), StopRule(settings, set(), self._tokenizer))
-            VllmEngine(self.server, ())([[draft]], settings, no_exchange)
+            VllmEngine(self.server)([[draft]], settings, no_exchange)
             return draft.token_ids, draft.logps
 
         token_ids, theirs = spread.ranks.lead(sampled)

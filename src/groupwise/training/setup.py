@@ -79,6 +79,14 @@ def check_callbacks(callbacks: Any) -> None:
         raise GroupwiseError("callbacks must be a list of functions, not async, that each take a step's metrics.")
 
 
+def warn_of_a_length_bias(objective: Objective, fix: str = "aggregation='sequence_mean'") -> None:
+    if objective.importance_sampling_level == "sequence" and objective.aggregation in ("token_mean", "constant"):
+        warn(
+            "importance_sampling_level='sequence' gives a completion one ratio, and a mean over tokens then weighs it "
+            f"by its length. For GSPO as it was published, set {fix}."
+        )
+
+
 def warn_of_doubtful_settings(config: TrainConfig) -> None:
     if config.warmup_steps >= config.steps:
         warn(f"The run ends before its warm-up does, so it never reaches learning_rate={config.learning_rate:g}.")

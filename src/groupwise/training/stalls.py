@@ -36,7 +36,8 @@ class StallGuard:
         unscored = [all(score is None for score in row) for row in scores.rows()] or [False] * len(masked)
         all_failed = scores.failed >= len(masked) or (rollouts and all(each.failed for each in rollouts))
         if all_failed or all(map(max, masked, unscored)):  # a failure may have been given a score
-            self._useless.extend(len(masked), scores.first_error or next((r.error for r in rollouts if r.error), None))
+            causes = (r.error or (r.oversized_reply and f"An episode ended at {r.oversized_reply}") for r in rollouts)
+            self._useless.extend(len(masked), scores.first_error or next(filter(None, causes), None))
             self._masked += sum(masked)
         else:
             self._useless, self._masked = _Streak(), 0

@@ -8,12 +8,12 @@ from itertools import islice
 from typing import Any
 
 from groupwise.data import pictures
-from groupwise.data.checksums import digest
+from groupwise.data.checksums import digest, tokens_checksum
 from groupwise.data.conversations import Conversation, conversations_in
-from groupwise.data.feed import checksum, epochs
+from groupwise.data.feed import epochs
 from groupwise.data.labels import differing, is_named_like_a_score
 from groupwise.data.messages import is_chat, tidied
-from groupwise.data.rows import is_stream, source_rows
+from groupwise.data.rows import Row, Rows, is_stream
 from groupwise.data.source import sources_of
 from groupwise.errors import GroupwiseError, warn
 from groupwise.objective.advantages import AdvantageRule
@@ -30,19 +30,21 @@ class StoredBatches:
 
     def __init__(self, data: Any, task: Task, objective: Objective, config: TrainConfig) -> None:
         self._config, self._weights = config, objective.reward_weights
-        self.conversations = _fitting(list(_read(data, task, objective, config)), task, config)
+        self._data, self.encode = data, task.encode
+        self.conversations = _fitting(list(_read(self.rows(), task, objective, config)), task, config)
         self.names = list(dict.fromkeys(name for each in self.conversations for name in each.rewards))
         groups: dict[Hashable, list[Conversation]] = {}
         for number, conversation in enumerate(self.conversations):
             groups.setdefault(conversation.group if self.names else number, []).append(conversation)
         self.groups = list(groups.values())
         self._check(objective)
-        self._endless = epochs(self.groups, config.shuffle_dataset is not False, f"{config.seed}")
+        order = epochs(range(len(self.groups)), config.shuffle_dataset is not False, f"{config.seed}")
+        self._endless = map(self.groups.__getitem__, order)
         self._waiting: list[list[Conversation]] = []
         self._taken, self._checksum = 0, 0
 
     @property
-    def position(self) -> dict[str, int | None]:
+    def position(self) -> dict[str, Any]:
         return {"taken": self._taken, "checksum": self._checksum, "size": len(self.groups)}
 
     @cached_property
@@ -50,8 +52,14 @@ class StoredBatches:
         examples = [[(each.example.token_ids, each.example.trained) for each in group] for group in self.groups]
         return {"conversations": digest(examples), "rewards": digest([each.rewards for each in self.conversations])}
 
-    def skip(self, groups: int) -> None:
-        self._consume(islice(self._endless, groups))
+    def seek(self, position: Mapping[str, Any]) -> None:
+        self._consume(islice(self._endless, position["taken"]))
+
+    def rows(self) -> Iterator[Row]:
+        for source in sources_of(self._data):
+            if is_stream(opened := source.opened()) or source.weight != 1:
+                raise GroupwiseError("conversations are read whole and grouped, so they take no stream and no weight.")
+            yield from Rows(source, opened, [*self.encode.columns, "completion"], "conversations")
 
     def in_use(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -77,7 +85,7 @@ class StoredBatches:
 
     def _consume(self, groups: Iterable[list[Conversation]]) -> None:
         for group in groups:
-            self._checksum = checksum((each.example.token_ids for each in group), self._checksum)
+            self._checksum = tokens_checksum((each.example.token_ids for each in group), self._checksum)
             self._taken += 1
         self._waiting = []
 
@@ -112,20 +120,17 @@ class StoredBatches:
             warn(f"{alone} of {len(scored)} prompts have {advice}")
 
 
-def _read(data: Any, task: Task, objective: Objective, config: TrainConfig) -> Iterator[Conversation]:
+def _read(rows: Iterable[Row], task: Task, objective: Objective, config: TrainConfig) -> Iterator[Conversation]:
     templated = False
-    for source in sources_of(data):
-        if is_stream(rows := source.opened()) or source.weight != 1:
-            raise GroupwiseError("conversations are read whole and grouped, so they take no stream and no weight.")
-        for label, row in source_rows(source, rows, [*task.encode.columns, "completion"], "conversations"):
-            _refuse_pictures(label, row, task)
-            if row.get("reward_weights") and objective.reward_weights is None:
-                raise GroupwiseError(
-                    f"{label} was sampled with reward_weights={row['reward_weights']}. Give the objective these, or "
-                    "others of your choice."
-                )
-            templated |= bool(find_column(row, "completion"))
-            yield from conversations_in(label, row, task.encode, config.masking_strategy)
+    for label, row, _ in rows:
+        _refuse_pictures(label, row, task)
+        if row.get("reward_weights") and objective.reward_weights is None:
+            raise GroupwiseError(
+                f"{label} was sampled with reward_weights={row['reward_weights']}. Give the objective these, or "
+                "others of your choice."
+            )
+        templated |= bool(find_column(row, "completion"))
+        yield from conversations_in(label, row, task.encode, config.masking_strategy)
     if not templated and not task.scorer.names:  # with rewards, it may serve `evaluate`
         config.refuse_changed(["prompt_template"], unless="a 'completion' column")
 

@@ -1,6 +1,6 @@
 """What a run's prompts, rewards, tools and environment amount to. All is checked before the weights load."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from random import Random
 from typing import Any
@@ -46,6 +46,7 @@ class Task:
             prompt_optional=environment is not None and config.prompt_column == "prompt",
             sight=source.processor and Sight(source.processor, placeholder_ids(source.config)),
             is_read=lambda column: scorer.names_column(column) or reset_names(environment, column),
+            split_special_tokens=config.split_special_tokens,
         )
         self.agent = None
         if episodic:
@@ -60,9 +61,7 @@ class Task:
                 on_error=config.on_reward_error,
             )
 
-    def feed(
-        self, data: Any, settings: SamplingSettings, shuffle: bool | None, too_long: list[Prompt] | None = None
-    ) -> Feed:
+    def feed(self, data: Any, settings: SamplingSettings, shuffle: bool | None) -> Feed:
         if unknown := [token for token in settings.stop_token_ids if token >= self.vocabulary]:
             raise GroupwiseError(f"stop_token_ids has {unknown[0]}, but the model's ids end at {self.vocabulary - 1}.")
         if self.agent is None:
@@ -78,20 +77,17 @@ class Task:
                 )
             limit = min(limit or context, context - settings.max_new_tokens)
 
-        def check(prompt: Prompt) -> None:
-            self.scorer.check_columns(prompt)
-            self.check_tokens(prompt.source, prompt.token_ids)
+        return Feed(data, self.encode, self, max_prompt_length=limit, shuffle=shuffle, seed=self._config.seed)
 
-        return Feed(
-            data,
-            self.encode,
-            check,
-            max_prompt_length=limit,
-            shuffle=shuffle,
-            seed=self._config.seed,
-            is_read=self.scorer.reads,
-            too_long=too_long,
-        )
+    def check_prompt(self, prompt: Prompt) -> None:
+        self.scorer.check_columns(prompt)
+        self.check_tokens(prompt.source, prompt.token_ids)
+
+    def check_rows(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
+        self.scorer.check_answers(rows, label)
+
+    def reads(self, column: str) -> bool:
+        return self.scorer.reads(column)
 
     def check_tokens(self, source: str, token_ids: tuple[int, ...]) -> None:
         if (largest := max(token_ids, default=0)) >= self.vocabulary:

@@ -56,8 +56,8 @@ class Trainer:
     Args:
         model: a hub id, a folder, or a loaded transformers model together with `tokenizer`. Each may be a LoRA adapter.
             A loaded vision-language model takes its processor as `tokenizer`.
-        data: a JSON(L), CSV, TSV or Parquet file, a list of dicts, a `datasets.Dataset`, any iterable of rows,
-            a `Source`, or a list of sources to mix.
+        data: a JSON(L), CSV, TSV, text, Excel or Parquet file, a folder or pattern of such files, a list of dicts, a
+            `datasets.Dataset`, a DataFrame, any iterable of rows, a `Source`, or a list of sources to mix.
         rewards: functions that score completions. Each receives, by keyword, what it names.
         tools: functions that the model may call, sync or async, with type hints.
         environment: makes a new object with `reset` and `step` for each episode.
@@ -126,9 +126,10 @@ class Trainer:
             rows = StoredBatches(conversations, task, objective, config)
         evaluation = Evaluation.scheduled(task, config, evaluate)
         setup.warn_of_doubtful_settings(config)
+        setup.warn_of_a_length_bias(objective)
         if keeper and keeper.resumed:
             saved = keeper.resumed.read("run")
-            if difference := skip_ahead(rows, saved):
+            if difference := skip_ahead(rows, keeper.resumed, saved):
                 raise AnotherRun.in_folder(keeper.path, f"on other data: {difference}")
         held_out = {"checksum": evaluation.checksum, "after": 0} if keeper and evaluation else None
 

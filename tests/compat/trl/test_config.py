@@ -6,6 +6,7 @@ import os
 import pickle
 
 import pytest
+from datasets import Dataset
 from transformers import HfArgumentParser
 
 from groupwise import GroupwiseError
@@ -24,7 +25,7 @@ def test_the_table_names_each_of_trls_fields_once_and_makes_the_page():
     assert (ROOT / "docs/trl-fields.md").read_text() == fields.page() + "\n"
 
 
-@pytest.mark.parametrize("name", ["GRPOConfig", "ModelConfig", "ScriptArguments"])
+@pytest.mark.parametrize("name", ["GRPOConfig", "ModelConfig", "ScriptArguments", "DatasetMixtureConfig"])
 def test_the_fields_and_defaults_are_trls(name):
     automatic = {"torch_compile": None} if name == "GRPOConfig" else {}
     assert defaults(getattr(ours, name)) == defaults(getattr(theirs(), name)) | automatic
@@ -97,6 +98,31 @@ def test_the_parser_reads_a_file_and_makes_trls_configs(tmp_path, monkeypatch):
     assert own == parsed(theirs())
     with pytest.raises(GroupwiseError, match="nothing takes: --spare"):
         ours.TrlParser(ours.ModelConfig).parse_args_and_config(["--config", "c.yaml"])
+
+
+def test_the_parser_reads_values_as_a_recipe_does(tmp_path):
+    lines = "learning_rate: 1e-6\nmax_steps: 0100\noutput_dir: 1.10\nsave_strategy: no\nreport_to: none\nrun_name: None"
+    (tmp_path / "c.yaml").write_text(f"{lines}\nscale_rewards: false\nuse_cpu: true")
+    (args,) = ours.TrlParser(ours.GRPOConfig).parse_args_and_config(["--config", "c.yaml"])
+    assert (args.learning_rate, args.max_steps, args.output_dir, args.save_strategy) == (1e-6, 100, "1.10", "no")
+    assert (args.report_to, args.run_name, args.scale_rewards) == ([], None, "none")
+
+
+@pytest.mark.parametrize("fractions", [("null", "null"), (1, 3)], ids=["whole", "fractions"])
+def test_a_mixture_of_datasets_is_trls(tmp_path, monkeypatch, fractions):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    lines = ["datasets:"]
+    for name, fraction in zip("ab", fractions, strict=True):
+        Dataset.from_list([{"prompt": f"{name}{n}", name: n} for n in range(7)]).to_parquet(f"{name}/train.parquet")
+        lines.append(f"- {{path: {name}, columns: [prompt], fraction: {fraction}}}")
+    (tmp_path / "c.yaml").write_text("\n".join(lines))
+
+    def mixed(side):
+        (mixture,) = side.TrlParser(side.DatasetMixtureConfig).parse_args_and_config(["--config", "c.yaml"])
+        return side.get_dataset(mixture)["train"].to_list()
+
+    assert mixed(ours) == mixed(theirs())
+    assert len(mixed(ours)) == (9 if fractions[0] == 1 else 14)
 
 
 TEXTS = [

@@ -64,7 +64,7 @@ def restore(trainer: Any, run: Run, given: Any) -> TrainerState:
         raise GroupwiseError(f"{folder} is of a run {which}. Use that model, with the same adapter settings.")
     if run.learner.reference is not None and not (checkpoint.path / "reference").is_dir():
         raise GroupwiseError(f"{folder} is of a run with beta=0, so it has no reference. Pass it as the model instead.")
-    if not trainer.args.ignore_data_skip and (difference := skip_ahead(run.feed, saved)):
+    if not trainer.args.ignore_data_skip and (difference := skip_ahead(run.feed, checkpoint, saved)):
         raise GroupwiseError(f"{folder} is of other data: {difference}. To go on with this, set ignore_data_skip.")
     other = optimizer_differences(checkpoint, saved, run.learner.optimizer)
     if changed := [text for name, text in other.items() if name != "initial_lr"]:  # the rate follows the config

@@ -27,10 +27,10 @@ class Environments:
 
     def __init__(self, factory: Any, tools: Sequence[Callable[..., Any]]) -> None:
         self.given = factory is not None
-        self._factories = dict(factory) if isinstance(factory, Mapping) else {None: factory or _Nothing}
-        if not self._factories or not all(map(callable, self._factories.values())):
+        self.factories = dict(factory) if isinstance(factory, Mapping) else {None: factory or _Nothing}
+        if not self.factories or not all(map(callable, self.factories.values())):
             raise GroupwiseError("environment_factory must be a class or a function, or a dict of them by name.")
-        self._tools, self._pools = list(tools), {name: [make()] for name, make in self._factories.items()}
+        self._tools, self._pools = list(tools), {name: [make()] for name, make in self.factories.items()}
         self._taken: Counter[str | None] = Counter()
         self.in_use: list[Any] = []
         samples = {name: pool[0] for name, pool in self._pools.items()}
@@ -38,6 +38,7 @@ class Environments:
             if not callable(getattr(sample, "reset", None)):
                 raise GroupwiseError(f"An environment needs a reset method, and {type(sample).__name__} has none.")
         self.toolboxes = {name: Toolbox(self.tools_of(sample)) for name, sample in samples.items()}
+        self.all_tools = list(dict.fromkeys(tool for sample in samples.values() for tool in self.tools_of(sample)))
         self.rewarding = list({type(each): None for each in samples.values() if hasattr(each, "get_reward")})
         self.samples = list(samples.values()) if self.given else []
         self.episodic = self.given or bool(self._tools)
@@ -53,7 +54,7 @@ class Environments:
     def take(self, name: str | None) -> Any:
         pool = self._pools[name]
         if self._taken[name] == len(pool):
-            pool.append(self._factories[name]())
+            pool.append(self.factories[name]())
         self.in_use.append(pool[self._taken[name]])
         self._taken[name] += 1
         return self.in_use[-1]
@@ -76,7 +77,7 @@ class Stage:
 
     @classmethod
     def of(cls, environments: Environments, base: PromptEncoder, rounds: int | None, *, unread: bool) -> "Stage":
-        base = replace(base, use_chat_template=environments.episodic)
+        base = replace(base, use_chat_template=environments.episodic, reads_tools=False)
         encoders = {name: replace(base, tools=box.schemas) for name, box in environments.toolboxes.items()}
         dialogues = {name: ChatDialogue(encode.chat, encode.sight) for name, encode in encoders.items()}
         return cls(environments, Encoder(encoders, optional=environments.given, unread=unread), dialogues, rounds)
@@ -128,6 +129,7 @@ class TrlEpisode(Episode):
         dialogue = stage.dialogues[stage.encode.environment_of(draft.prompt.source, draft.prompt.columns)]
         super().__init__(replace(agent, dialogue=dialogue), draft, *rest)
         self._stage = stage
+        self._lists: dict[int, tuple[Message, list]] = {}  # that tools returned, by the message that has them as text
 
     def reset(self, seed: int) -> None:
         self.instance, self.draft.prompt = self._stage.opened(self.draft.prompt)
@@ -145,6 +147,8 @@ class TrlEpisode(Episode):
         lines: list[tuple[Message, Sequence[int], Sequence[int]]] = []
         for message in self._messages:
             start, stop = next(spans) if message["role"] == "assistant" else (0, 0)
+            if id(message) in self._lists:  # the rewards get a list as it is, and all else as text
+                message = {**message, "content": self._lists[id(message)][1]}
             lines.append((message, [*self.draft.prompt.token_ids, *tokens[:start]], tokens[start:stop]))
         return lines
 
@@ -167,6 +171,8 @@ class TrlEpisode(Episode):
                 result, reply.tool_failures = {"error": redacted(str(error))}, reply.tool_failures + 1
             content = _as_text(result, f"The tool {name}")
             reply.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": content})
+            if isinstance(result, list):
+                self._lists[id(reply.messages[-1])] = reply.messages[-1], own_copy(result)
         return reply
 
 

@@ -70,6 +70,7 @@ class Flow:
 
     def _step(self) -> bool:
         run, optimizer = self._run, self._trainer.optimizer
+        self._trainer._attributes.refuse_edits()
         with ExitStack() as hooks:
             hooks.enter_context(optimizer.register_step_pre_hook(self._before_the_optimizer))
             hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._event("on_optimizer_step")))

@@ -70,7 +70,7 @@ class TrlPlayer(Player):
     def _custom(self, order: Order, sampler: Sampler, rollout_func: Callable[[list[Any]], Any]) -> Share:
         opened = [self.stage.opened(order.prompts[place]) for place in order.places for _ in range(order.size)]
         rows = custom_rollouts.rows_of(rollout_func([deepcopy(prompt.content) for _, prompt in opened]), len(opened))
-        stop_ids, pairs = {*sampler.stop_ids, sampler.tokenizer.pad_token_id}, []
+        stop_ids, pairs = {*sampler.tokens.stop, sampler.tokenizer.pad_token_id}, []
         for row, (instance, asked) in zip(rows, opened, strict=True):
             prompt, rollout = custom_rollouts.taken_from(row, asked, stop_ids, order.step)
             self.task.check_tokens(f"What rollout_func made of {prompt.source}", prompt.token_ids + rollout.token_ids)

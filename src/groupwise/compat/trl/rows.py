@@ -10,7 +10,7 @@ import torch
 
 from groupwise.data import pictures
 from groupwise.data.prompts import PromptEncoder
-from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.errors import GroupwiseError, unknown_name, warn
 from groupwise.types import Prompt
 
 _NO_PROMPT = [{"role": "user", "content": ""}]
@@ -67,6 +67,7 @@ class Encoder:
     def __init__(self, encoders: Mapping[str | None, PromptEncoder], *, optional: bool, unread: bool) -> None:
         """With `optional`, an environment writes the prompt. With `unread`, a rollout_func makes its tokens."""
         self._encoders, self._optional, self._unread = encoders, optional, unread
+        self._has_warned = False
         self._any = next(iter(encoders.values()))
         self._plain = replace(self._any, chat_template_kwargs=None)  # TRL passes over them for plain text
 
@@ -84,7 +85,14 @@ class Encoder:
             self._any.refuse_unseen_pictures(source, row)
             return Prompt(source, row.pop("prompt"), (), row)
         encode = self._encoders[self.environment_of(source, row)]
+        if row.get("tools") is not None and not encode.tools and not self._has_warned:
+            self._has_warned = True
+            warn(f"As in TRL, the column 'tools' of {source} is not shown to the model. groupwise.Trainer shows it.")
         return (self._plain if encode.is_plain(row["prompt"]) else encode)(source, row, folder)
+
+    def with_special_tokens_kept(self) -> "Encoder":
+        encoders = {name: each.with_special_tokens_kept() for name, each in self._encoders.items()}
+        return Encoder(encoders, optional=self._optional, unread=self._unread)
 
     def seen(self, prompt: Prompt) -> Prompt:
         return (

@@ -34,6 +34,7 @@ from groupwise.training.sampled import SampledBatches
 from groupwise.training.samplers import OwnSampler, ServerSampler
 from groupwise.training.server_setup import checked_server
 from groupwise.training.server_weights import ServerWeights
+from groupwise.training.setup import warn_of_a_length_bias
 from groupwise.training.snapshot import Snapshots
 from groupwise.training.stepper import Stepper
 from groupwise.training.task import Task
@@ -59,7 +60,7 @@ class Run:
         args: Any,
         dataset: Any,
     ) -> None:
-        self.source, self._environments, self._rollout_func = source, environments, rollout_func
+        self.source, self.environments, self._rollout_func = source, environments, rollout_func
         self._functions = len(rewards)
         self.scorer = TrlScorer(
             [*rewards, *map(environment_reward, environments.rewarding)], state, environments.samples
@@ -69,6 +70,7 @@ class Run:
         self.device = device_of(args)
         self.ranks = Ranks.joined(self.device)
         self._plan(args, dataset)
+        warn_of_a_length_bias(self.objective, "loss_type='grpo'")
         shows_pictures = source.processor is not None
         if self.shape.prompts_per_epoch is not None:  # a stream is left unread, since it may be read only once
             first = self._feed().first
@@ -113,7 +115,7 @@ class Run:
         config, player, size = self.config, self.player, self._args.num_generations_eval or self.config.group_size
         rows = held_out_rows(checked_dataset("eval_dataset", dataset), self._args)
         parts, losses, too_long = list[ScoredGroups](), [], list[Prompt]()
-        prompts = self._task.feed(rows, config, False, too_long).one_pass
+        prompts = self._task.feed(rows, config, False).one_pass(too_long)
         with random_state_kept(self.device):
             while some := list(islice(prompts, max(config.prompts_per_batch * config.group_size // size, 1))):
                 groups = player.sample(some, size, config, f"{config.seed}/evaluation+{len(parts)}", step)
@@ -141,7 +143,7 @@ class Run:
         return metrics, every.scores
 
     def _plan(self, args: Any, dataset: Any) -> None:
-        environments, source = self._environments, self.source
+        environments, source = self.environments, self.source
         if dataset is None:
             if not environments.given or None not in environments.toolboxes or args.max_steps <= 0:
                 raise GroupwiseError("Give train_dataset. Only a single environment_factory with max_steps needs none.")

@@ -1,7 +1,7 @@
 """TRL's sources of reward: functions that get the whole batch by keyword, classifiers, and environments."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,12 +9,14 @@ from transformers import AutoTokenizer
 
 from groupwise.calling import name_of, own_copy
 from groupwise.compat.trl.rewards import think_format_reward
+from groupwise.compat.trl.settings import splits_special_tokens
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.calls import Call, Failure, Outcome
 from groupwise.rewards.function import Pair, RewardFunction
 from groupwise.rewards.model import loaded_classifier, refuse_a_language_model
 from groupwise.rewards.scoring import Scorer
 from groupwise.sampling.environment import reset_names
+from groupwise.special_tokens import SpecialTokens
 from groupwise.types import Prompt
 
 _CLASSIFIED_AT_ONCE = 16
@@ -37,6 +39,9 @@ class TrlScorer(Scorer):
 
     def check_columns(self, prompt: Prompt) -> None:
         """A function says what it lacks when it is called."""
+
+    def check_answers(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
+        """TRL's rewards pass over an answer that they cannot read."""
 
     def names_column(self, column: str) -> bool:
         return super().names_column(column) or any(reset_names(each, column) for each in self.environments)
@@ -91,7 +96,7 @@ def named_rewards(given: Any, tokenizers: Any, args: Any, device: torch.device) 
     named: list[tuple[str, Callable[..., Any]]] = []
     for source, tokenizer in zip(sources, tokenizers, strict=True):
         if isinstance(source, str | torch.nn.Module):
-            classifier = _Classifier(source, tokenizer, args, device)
+            classifier = Classifier(source, tokenizer, args, device)
             named.append((classifier.name, classifier))
         elif callable(source):
             named.append(("<lambda>" if name_of(source) == "lambda" else name_of(source), source))
@@ -110,7 +115,7 @@ def environment_reward(kind: Any) -> tuple[str, Callable[..., Any]]:
     return kind.__name__, awaited if inspect.iscoroutinefunction(kind.get_reward) else plain
 
 
-class _Classifier:
+class Classifier:
     """Its first logit on prompt and completion, with no special tokens but those of its chat template."""
 
     def __init__(self, model: Any, tokenizer: Any, args: Any, device: torch.device) -> None:
@@ -126,21 +131,24 @@ class _Classifier:
             tokenizer.pad_token = tokenizer.eos_token
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         self.name = model.name_or_path.rstrip("/").rpartition("/")[2] or type(model).__name__
-        self._model = (model if getattr(model, "is_quantized", False) else model.to(device)).eval()
-        self._tokenizer, self._template_kwargs = tokenizer, args.chat_template_kwargs or {}
+        self.model: Any = (model if getattr(model, "is_quantized", False) else model.to(device)).eval()
+        self.tokenizer, self._template_kwargs = tokenizer, args.chat_template_kwargs or {}
+        self._special = SpecialTokens(tokenizer, split=splits_special_tokens(args))
 
     @torch.no_grad()
     def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        tokenizer, scores = self._tokenizer, []
+        tokenizer, scores = self.tokenizer, []
         wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
         texts = [
             each
             if isinstance(each, str)
-            else tokenizer.apply_chat_template(each, tokenize=False, **self._template_kwargs)
+            else tokenizer.apply_chat_template(
+                self._special.escaped_chat(each), tokenize=False, **self._template_kwargs
+            )
             for each in wholes
         ]
         for start in range(0, len(texts), _CLASSIFIED_AT_ONCE):
-            part = texts[start : start + _CLASSIFIED_AT_ONCE]
-            inputs = tokenizer(part, add_special_tokens=False, padding=True, padding_side="right", return_tensors="pt")
-            scores += self._model(**inputs.to(self._model.device)).logits[:, 0].float().tolist()
+            part = [self._special.encode(text)["input_ids"] for text in texts[start : start + _CLASSIFIED_AT_ONCE]]
+            inputs = tokenizer.pad({"input_ids": part}, padding_side="right", return_tensors="pt")
+            scores += self.model(**inputs.to(self.model.device)).logits[:, 0].float().tolist()
         return scores

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
 from transformers import BitsAndBytesConfig, HfArgumentParser
 
 from groupwise.errors import GroupwiseError, optional_package
+from groupwise.yaml_text import Keys, read_yaml
 
 
 @dataclass
@@ -101,7 +101,7 @@ class TrlParser(HfArgumentParser):
         words, unused = list(sys.argv[1:] if args is None else args), []
         if "--config" in words:
             place = words.index("--config")
-            unused = self.set_defaults_with_config(**_read(words[place + 1 : place + 2]))
+            unused = self.set_defaults_with_config(**_read(words[place + 1 : place + 2], _actions_of(self)))
             del words[place : place + 2]
         if not return_remaining_strings:
             if unused and fail_with_unknown_args:
@@ -130,10 +130,14 @@ def _actions_of(parser: Any) -> list[Any]:
     return [*parser._actions, *(action for command in commands for action in _actions_of(command))]
 
 
-def _read(path: list[str]) -> dict[str, Any]:
+def _read(path: list[str], actions: list[Any]) -> dict[str, Any]:
     if not path:
         raise GroupwiseError("--config needs the path of a YAML file.")
-    config = yaml.safe_load(Path(path[0]).read_text(encoding="utf-8"))
+    texts = {each.dest for each in actions if each.type is str or each.choices}
+    choices = {each.dest for each in actions if "none" in (each.default, *(each.choices or ()))} | {"scale_rewards"}
+    optional = {each.dest for each in actions if each.default is None} - choices
+    keys = Keys(texts - {"scale_rewards", "resume_from_checkpoint"}, optional, choices)  # those two also take a bool
+    config = read_yaml(Path(path[0]), keys)
     if not isinstance(config, dict) or not isinstance(variables := config.pop("env", {}), dict):
         raise GroupwiseError(f"{path[0]} must hold names with their values, and so must its env.")
     os.environ.update({name: str(value) for name, value in variables.items()})

@@ -88,12 +88,18 @@ def train_config(args: Any, shape: Shape, *, episodic: bool) -> TrainConfig:
         max_grad_norm=max(args.max_grad_norm or 0, 0),
         router_aux_loss_coef=args.router_aux_loss_coef,
         chat_template_kwargs=args.chat_template_kwargs,
+        split_special_tokens=splits_special_tokens(args),
         # None on a GPU, where a model that fails the check in bfloat16 then goes on without it.
         bf16=None if args.bf16 and args.device.type != "cpu" else bool(args.bf16),
         torch_compile=args.torch_compile,
         progress=False,
         **options,
     )
+
+
+def splits_special_tokens(args: Any) -> bool:
+    """It is among the template's arguments, where TRL passes over it, so that a script runs under either import."""
+    return (args.chat_template_kwargs or {}).get("split_special_tokens", True)
 
 
 def objective_of(args: Any, functions: int, environments: int) -> Objective:

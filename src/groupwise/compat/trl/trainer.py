@@ -11,7 +11,7 @@ from huggingface_hub import HfApi, ModelCardData
 from transformers import Trainer, enable_full_determinism, set_seed
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
-from groupwise.compat.trl import logs, saving
+from groupwise.compat.trl import attributes, logs, saving
 from groupwise.compat.trl.config import GRPOConfig
 from groupwise.compat.trl.episodes import Environments
 from groupwise.compat.trl.flow import Flow
@@ -21,7 +21,6 @@ from groupwise.compat.trl.scoring import named_rewards
 from groupwise.compat.trl.table import CompletionTable
 from groupwise.errors import GroupwiseError, warn
 from groupwise.files import replace_text
-from groupwise.policy.adapters import is_adapted
 from groupwise.training.batch import Batch
 from groupwise.types import Group, Scores
 
@@ -32,10 +31,6 @@ _NEVER_CALLED = (
     "_prepare_inputs", "_generate", "_generate_single_turn", "_generate_and_score_completions", "_calculate_rewards",
     "_tokenize_prompts", "_tool_call_loop", "_get_per_token_logps_and_entropies", "_get_train_sampler",
     "_get_eval_sampler", "_save_checkpoint", "_maybe_log_save_evaluate", "_inner_training_loop",
-)  # fmt: skip
-_MIRRORED = (
-    "num_generations", "max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
-    "use_vllm", "vllm_mode", "loss_type", "beta", "num_iterations",
 )  # fmt: skip
 
 
@@ -79,16 +74,17 @@ class GRPOTrainer(Trainer):
             raise GroupwiseError("rollout_func writes whole rollouts, so it must call the tools itself. Remove tools.")
         (enable_full_determinism if args.full_determinism else set_seed)(args.seed)
         source = model_source(model, processing_class, quantization_config, peft_config, args)
-        self._environments = Environments(environment_factory, tools or [])
         self._run = Run(
             source,
             named_rewards(reward_funcs, reward_processing_classes, args, device_of(args)),
-            self._environments,
+            Environments(environment_factory, tools or []),
             None if rollout_func is None else lambda prompts: rollout_func(prompts, self),
             lambda: self.state,
             args,
             train_dataset,
         )
+        self._attributes = attributes.Attributes(self._run)
+        super().__setattr__("rollout_func", rollout_func)
         self._completions: CompletionTable | None = None
         self._hub = HfApi()  # one, so that its uploads take turns
         self._owns_schedule = optimizers[1] is None
@@ -106,20 +102,13 @@ class GRPOTrainer(Trainer):
         set_seed(args.seed + args.process_index)
 
     def __getattr__(self, name: str) -> Any:
-        """What scripts and a rollout_func read off TRL's trainer."""
-        if name in _MIRRORED:
-            return getattr(self.args, name)
-        if name == "chat_template_kwargs":
-            return self.args.chat_template_kwargs or {}
-        if name == "ref_model":  # TRL has none for an adapter
-            return None if self._run.reference is None or is_adapted(self.model) else self._run.reference.model
-        if name == "environments":
-            return self._environments.in_use if self._environments.given else None
+        if name in attributes.NAMES:
+            return self._attributes.get(name, self.args)
         raise AttributeError(f"groupwise's GRPOTrainer has no attribute {name!r}")
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in (*_MIRRORED, "reward_funcs", "reward_weights", "ref_model", "epsilon_low", "epsilon_high"):
-            raise GroupwiseError(f"Setting trainer.{name} would have no effect. Give it when the trainer is made.")
+        if name in attributes.NAMES or name == "rollout_func":
+            raise attributes.without_effect(name)
         super().__setattr__(name, value)
 
     def train(

@@ -1,0 +1,138 @@
+"""Reads JSON a row at a time, whatever its layout: a row to a line, a list of rows, or {"data": [...]}."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from groupwise.data.limits import MAX_CHARACTERS, MAX_DEPTH, check_limits, too_deep, too_large, too_many_digits
+from groupwise.errors import GroupwiseError
+from groupwise.types import find_column
+
+_BLOCK = 1 << 20
+_WRAPPERS = ("data", "rows", "examples", "records", "items")
+_WRAPPED = re.compile(rf'\{{\s*"(?:{"|".join(_WRAPPERS)})"\s*:\s*(?=\[\s*\{{)', re.IGNORECASE)
+_NOT_SPACE = re.compile(r"[^ \t\r\n]")
+_decode = json.JSONDecoder().raw_decode
+
+Record = tuple[int, Any, str]  # its line, or if negative its place in a list; its value; its JSON text
+
+
+def read_json(name: str, file: TextIO, wanted: Sequence[str]) -> Iterator[Record]:
+    """Either ending is used for either layout, so the content decides."""
+    text, listed = _Text(name, file), 0
+    if text.opens_a_wrapper():
+        yield from text.items(listed)
+        return text.close_the_wrapper()
+    is_first = True
+    while character := text.next_character():
+        if character == "[":
+            for record in text.items(listed):
+                listed += 1
+                yield record
+        else:
+            record = text.value()
+            if is_first and not text.next_character() and (rows := unwrapped(record[1], wanted)) is not None:
+                yield from ((-number, row, json.dumps(row)) for number, row in enumerate(rows, start=1))
+            else:
+                yield record
+        is_first = False
+
+
+def unwrapped(value: Any, wanted: Sequence[str]) -> list[Any] | None:
+    """The rows of an object such as {"version": 1, "data": [...]}, unless it is a row itself."""
+    if not isinstance(value, Mapping) or any(find_column(value, name) for name in (*wanted, "messages")):
+        return None
+    rows = next((value[key] for name in _WRAPPERS if (key := find_column(value, name))), None)
+    if not isinstance(rows, list):
+        return None
+    header = value.get("columns")  # pandas' "split" layout
+    fits = isinstance(header, list) and all(isinstance(row, list) and len(row) == len(header) for row in rows)
+    return [dict(zip(map(str, value["columns"]), row, strict=True)) for row in rows] if fits else rows
+
+
+class _Text:
+    """A file's text, of which only the part that is being read is in memory."""
+
+    def __init__(self, name: str, file: TextIO) -> None:
+        self._name, self._file = name, file
+        self._text, self._place, self._line, self._counted = "", 0, 1, 0
+
+    def next_character(self) -> str:
+        """Moves to the next that is no space. Empty at the end."""
+        while (found := _NOT_SPACE.search(self._text, self._place)) is None:
+            self._place = len(self._text)
+            if not self._read_more():
+                return ""
+        self._place = found.start()
+        return found[0]
+
+    def value(self) -> Record:
+        self._count_lines()
+        while True:
+            try:
+                value, end = _decode(self._text, self._place)
+                break
+            except json.JSONDecodeError as error:
+                may_be_cut = error.msg.startswith("Unterminated") or error.pos > len(self._text) - 16
+                if not (may_be_cut and self._read_more()):
+                    raise self._invalid(f"{error.msg} (column {error.colno})", error.lineno) from None
+            except RecursionError:
+                raise too_deep(self._label) from None
+            except ValueError:
+                raise too_many_digits(self._label) from None
+        written, self._place = self._text[self._place : end], end
+        if len(written) > MAX_CHARACTERS or written.count("[") + written.count("{") > MAX_DEPTH:
+            check_limits(self._label, value)
+        return self._line, value, written
+
+    def items(self, before: int) -> Iterator[Record]:
+        """Of the list that starts here."""
+        self._place += 1
+        while self.next_character() != "]":
+            before += 1
+            yield -before, *self.value()[1:]
+            if (after := self.next_character()) not in (",", "]"):
+                raise self._invalid("a comma or ] is missing after a row")
+            self._place += after == ","
+        self._place += 1
+
+    def opens_a_wrapper(self) -> bool:
+        """Only one too large to be read as a value. A smaller one may prove to be a row."""
+        if not self.next_character() or not _WRAPPED.match(self._text, self._place):
+            return False
+        try:
+            _decode(self._text, self._place)
+        except (ValueError, RecursionError):
+            self._place = self._text.index("[", self._place)
+            return True
+        return False
+
+    def close_the_wrapper(self) -> None:
+        """Passes over its other keys."""
+        self.next_character()
+        self._count_lines()
+        self._text, self._place, self._counted = '{"":0' + self._text[self._place :], 0, 0
+        self.value()
+        if self.next_character():
+            raise self._invalid("more follows the object that holds the rows")
+
+    @property
+    def _label(self) -> str:
+        return f"{self._name}, line {self._line}"
+
+    def _count_lines(self) -> None:
+        self._line, self._counted = self._line + self._text.count("\n", self._counted, self._place), self._place
+
+    def _read_more(self) -> bool:
+        self._count_lines()
+        if (left := len(self._text) - self._place) > MAX_CHARACTERS:
+            raise too_large(self._label)
+        if more := self._file.read(max(_BLOCK, left)):
+            self._text, self._place, self._counted = self._text[self._place :] + more, 0, 0
+        return bool(more)
+
+    def _invalid(self, problem: str, line_in_memory: int | None = None) -> GroupwiseError:
+        self._count_lines()
+        lines_on = line_in_memory - 1 - self._text.count("\n", 0, self._place) if line_in_memory else 0
+        return GroupwiseError(f"{self._name}, line {self._line + lines_on} is not valid JSON: {problem}.")

@@ -1,0 +1,114 @@
+"""Checks every row of a source at the start of a run, without tokenizing them all.
+
+The first rows are made into prompts, and so is each row of a new kind: with other columns, types or roles, or with text
+that is empty, too long or not valid Unicode. A row like one that has passed needs no more than that comparison.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Protocol
+
+from groupwise.data.chat import MAX_CHARACTERS
+from groupwise.data.checksums import Checksums
+from groupwise.data.messages import as_chat
+from groupwise.data.prompts import PromptEncoder
+from groupwise.data.rows import Chunk
+from groupwise.types import Prompt, cells_of, find_column
+
+_FIRST_ROWS = 256
+_LOOKED_INTO = ("image", "images", "tools")  # columns whose every cell is checked
+_INTRICATE = "parts or calls"  # the kind of a message that is more than text
+
+
+class Checks(Protocol):
+    """What the rest of the run asks of its data."""
+
+    def check_prompt(self, prompt: Prompt) -> None: ...
+
+    def check_rows(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
+        """Many at once, which have the same columns."""
+
+    def reads(self, column: str) -> bool: ...
+
+
+@dataclass
+class Scan:
+    encode: PromptEncoder
+    checks: Checks
+    checksums: Checksums
+    size: int = 0
+    has_pictures: bool = False
+
+    def __post_init__(self) -> None:
+        self._passed: set[Hashable] = set()
+
+    def add(self, chunk: Chunk) -> None:
+        by_columns = defaultdict(list)
+        for place, cells in enumerate(chunk.cells):
+            by_columns[tuple(cells)].append(place)
+        new, intricate = set(range(min(_FIRST_ROWS - self.size, len(chunk.cells)))), set[int]()
+        for columns, places in by_columns.items():
+            self._sort_out(columns, [chunk.cells[place] for place in places], places, new, intricate)
+        for place in sorted(new | intricate):
+            row = chunk.row(place)
+            if place in new:
+                self.checks.check_prompt(self.encode(*row))
+            if place in intricate and (pictures := self.encode.pictures_of(*row)):
+                self.has_pictures = True
+                self.checksums.add_files(pictures)
+        for places in by_columns.values():
+            self._check_together(chunk, places)
+        self.checksums.add(chunk)
+        self.size += len(chunk.cells)
+
+    def _check_together(self, chunk: Chunk, places: list[int]) -> None:
+        self.checks.check_rows([chunk.cells[place] for place in places], lambda number: chunk.label(places[number]))
+
+    def _sort_out(self, columns: tuple, rows: list[Any], places: list[int], new: set[int], intricate: set[int]) -> None:
+        """Adds the places of the rows that are of a new kind, and of those that must each be looked into."""
+        of_prompts = [list(map(_kind, cells_of(rows, name))) for name in self.encode.fields]
+        types = [map(type, [row[column] for row in rows]) for column in columns]
+        kinds = list(zip(*of_prompts, *types, strict=True))
+        for kind in dict.fromkeys(kinds):
+            if (columns, kind) not in self._passed:
+                self._passed.add((columns, kind))
+                new.add(places[kinds.index(kind)])
+        if self.encode.sight or any(find_column(rows[0], name) for name in _LOOKED_INTO):
+            intricate.update(places)
+        elif odd := {kind for kind in set(chain(*of_prompts)) if isinstance(kind, tuple) and _INTRICATE in kind}:
+            intricate.update(place for place, kind in zip(places, kinds, strict=True) if not odd.isdisjoint(kind))
+
+
+def _kind(value: Any) -> Hashable:
+    """Of a prompt, or of a part of one. Two values of one kind are both refused, or neither is."""
+    if isinstance(value, str):
+        if not value or value.isspace():
+            return "empty"
+        return "text" if len(value) <= MAX_CHARACTERS and (value.isascii() or _is_unicode(value)) else "unreadable"
+    if type(value) is list and (kinds := _of_plain_messages(value)) is not None:
+        return kinds
+    if (chat := as_chat(value)) is not None:
+        return _of_plain_messages(chat) or (_INTRICATE, *(message["role"] for message in chat))
+    return "NaN" if isinstance(value, float) and value != value else type(value).__name__
+
+
+def _of_plain_messages(messages: Iterable[Any]) -> tuple | None:
+    kinds: list[Hashable] = []
+    for each in messages:
+        if type(each) is not dict or each.get("tool_calls") is not None:
+            return None
+        role, text = each.get("role") or each.get("from"), each.get("content", each.get("value"))
+        if type(role) is not str or type(text) is not str:
+            return None
+        kinds += role, _kind(text)
+    return tuple(kinds)
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:  # half of a surrogate pair, as JSON can hold
+        return False
+    return True
