@@ -9,6 +9,7 @@ They hold facts, written once. Masks, advantages and metrics are derived from th
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import mean
 from typing import Any, Literal
@@ -185,8 +186,13 @@ def find_field(row: Mapping[str, Any], name: str) -> Any:
 
 def cells_of(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
     """`find_field` of each row, but quicker where they spell the column alike."""
-    column = find_column(rows[0], name) or name
-    return [row[column] if column in row else find_field(row, name) for row in rows]
+    column, (outer, _, inner) = find_column(rows[0], name), name.partition(".")
+    with suppress(LookupError, TypeError):
+        if column is not None:
+            return [row[column] for row in rows]
+        if inner:
+            return [row[outer][inner] for row in rows]
+    return [find_field(row, name) for row in rows]
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:

@@ -57,7 +57,7 @@ class Checksums:
                 parts.append(("pictures" if is_shown else f"column {name!r}", [row.get(column) for row in rows], 0))
         for name, values, number in parts:
             try:
-                text = json.dumps(values, sort_keys=True, default=_comparable)
+                text = json.dumps(values, sort_keys=True, check_circular=False, default=_comparable)
             except (TypeError, ValueError, RecursionError):
                 for place in range(len(rows)):
                     chunk.row(place)  # refuses one that is past a limit

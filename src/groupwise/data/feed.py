@@ -167,8 +167,7 @@ class Reader:
             self._stream = enumerate(chain(self._first_epoch, self._later_epochs()))
             return
         scan = Scan(encode, checks, checksums)
-        for chunk in self.rows.chunks(keep=True):
-            scan.add(chunk)
+        scan.run(self.rows.chunks(keep=True))
         self.size, self.has_pictures = scan.size, scan.has_pictures
         self.first = self._first(self.rows[n] for n in range(0, scan.size, 1 + scan.size // _TRIED_FOR_A_FIRST))
 
@@ -260,9 +259,18 @@ def epochs(numbers: Sequence[int], shuffle: bool, seed: str, start: int = 0) -> 
     """The numbers in a new order for each epoch, without the first `start`."""
     first_epoch, start = divmod(start, len(numbers))
     for epoch in count(first_epoch):
-        order = array("q", Random(f"{seed}/order/{epoch}").sample(numbers, len(numbers))) if shuffle else numbers
-        yield from order[start:]
+        yield from islice(_shuffled(numbers, Random(f"{seed}/order/{epoch}")) if shuffle else numbers, start, None)
         start = 0
+
+
+def _shuffled(numbers: Sequence[int], random: Random) -> Iterator[int]:
+    """Fisher and Yates's shuffle, a number at a time. Checkpoints rely on this very order."""
+    left = array("q", numbers)
+    while left:
+        place = random.randrange(len(left))
+        yield left[place]
+        left[place] = left[-1]
+        left.pop()
 
 
 def _through_a_buffer(items: Iterator[Item], random: Random) -> Iterator[Item]:

@@ -7,6 +7,8 @@ import os
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from io import StringIO
+from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -21,6 +23,7 @@ from groupwise.errors import GroupwiseError
 
 BLOCK_ROWS = 2048
 _BLOCK_BYTES = 1 << 23
+_TEXT_AT_A_TIME = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -81,10 +84,16 @@ def _of_text(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterato
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_CHARACTERS + 1), ""), start=1):
-        if len(line) > MAX_CHARACTERS:
-            raise too_large(f"{path}, line {number}")
-        yield line
+    def blocks() -> Iterator[list[str]]:
+        count = 0
+        while text := file.read(_TEXT_AT_A_TIME):
+            lines = StringIO(text + file.readline(MAX_CHARACTERS + 1), newline="\n").readlines()
+            count += len(lines)
+            if len(lines[-1]) > MAX_CHARACTERS:
+                raise too_large(f"{path}, line {count}")
+            yield lines
+
+    return chain.from_iterable(blocks())
 
 
 def _of_cells(path: Path, records: Iterable[tuple[int, dict[str, str]]]) -> Iterator[tuple[Block, list]]:

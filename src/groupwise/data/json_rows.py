@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, TextIO
 
 from groupwise.data.limits import MAX_CHARACTERS, MAX_DEPTH, check_limits, too_deep, too_large, too_many_digits
@@ -10,6 +11,7 @@ from groupwise.errors import GroupwiseError
 from groupwise.types import find_column
 
 _BLOCK = 1 << 20
+_LONGEST_QUICK_LINE = 1 << 14
 _WRAPPERS = ("data", "rows", "examples", "records", "items")
 _WRAPPED = re.compile(rf'\{{\s*"(?:{"|".join(_WRAPPERS)})"\s*:\s*(?=\[\s*\{{)', re.IGNORECASE)
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
@@ -30,6 +32,8 @@ def read_json(name: str, file: TextIO, wanted: Sequence[str]) -> Iterator[Record
             for record in text.items(listed):
                 listed += 1
                 yield record
+        elif not is_first and (records := text.whole_lines()):
+            yield from records
         else:
             record = text.value()
             if is_first and not text.next_character() and (rows := unwrapped(record[1], wanted)) is not None:
@@ -85,6 +89,21 @@ class _Text:
         if len(written) > MAX_CHARACTERS or written.count("[") + written.count("{") > MAX_DEPTH:
             check_limits(self._label, value)
         return self._line, value, written
+
+    def whole_lines(self) -> list[Record]:
+        """A quick way through the lines in memory, for as long as each is one object and no more."""
+        self._count_lines()
+        records: list[Record] = []
+        text, start, first_line = self._text, self._place, self._line
+        with suppress(ValueError, RecursionError):  # `value` then says what is wrong
+            while (end := text.find("\n", start, start + _LONGEST_QUICK_LINE)) > start and text[start] == "{":
+                value, length = _decode(line := text[start:end])
+                if length < len(line) or line.count("[") + line.count("{") > MAX_DEPTH:
+                    break
+                records.append((first_line + len(records), value, line))
+                start = end + 1
+        self._place = start
+        return records
 
     def items(self, before: int) -> Iterator[Record]:
         """Of the list that starts here."""

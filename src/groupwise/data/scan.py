@@ -4,10 +4,12 @@ The first rows are made into prompts, and so is each row of a new kind: with oth
 that is empty, too long or not valid Unicode. A row like one that has passed needs no more than that comparison.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, filterfalse
+from operator import itemgetter
 from typing import Any, Protocol
 
 from groupwise.data.chat import MAX_CHARACTERS
@@ -44,7 +46,18 @@ class Scan:
     def __post_init__(self) -> None:
         self._passed: set[Hashable] = set()
 
-    def add(self, chunk: Chunk) -> None:
+    def run(self, chunks: Iterable[Chunk]) -> None:
+        was_collecting = gc.isenabled()
+        gc.disable()  # so many new rows would have it walk all of torch's objects again and again
+        try:
+            for chunk in chunks:
+                self._add(chunk)
+                gc.collect(0)
+        finally:
+            if was_collecting:
+                gc.enable()
+
+    def _add(self, chunk: Chunk) -> None:
         by_columns = defaultdict(list)
         for place, cells in enumerate(chunk.cells):
             by_columns[tuple(cells)].append(place)
@@ -68,8 +81,8 @@ class Scan:
 
     def _sort_out(self, columns: tuple, rows: list[Any], places: list[int], new: set[int], intricate: set[int]) -> None:
         """Adds the places of the rows that are of a new kind, and of those that must each be looked into."""
-        of_prompts = [list(map(_kind, cells_of(rows, name))) for name in self.encode.fields]
-        types = [map(type, [row[column] for row in rows]) for column in columns]
+        of_prompts = [_kinds(cells_of(rows, name)) for name in self.encode.fields]
+        types = [map(type, map(itemgetter(column), rows)) for column in columns]
         kinds = list(zip(*of_prompts, *types, strict=True))
         for kind in dict.fromkeys(kinds):
             if (columns, kind) not in self._passed:
@@ -79,6 +92,25 @@ class Scan:
             intricate.update(places)
         elif odd := {kind for kind in set(chain(*of_prompts)) if isinstance(kind, tuple) and _INTRICATE in kind}:
             intricate.update(place for place, kind in zip(places, kinds, strict=True) if not odd.isdisjoint(kind))
+
+
+def _kinds(values: list[Any]) -> list[Hashable]:
+    """`_kind` of each. The usual columns, of good text or of chats of good text, are seen to be so all at once."""
+    if _is_all_text(values):
+        return ["text"] * len(values)
+    if set(map(type, values)) == {list} and set(map(type, messages := list(chain(*values)))) == {dict}:
+        role, text = ("role", "content") if "role" in messages[0] else ("from", "value")
+        if set(map(len, messages)) == {2} and _is_all_text(
+            [each.get(key) for key in (role, text) for each in messages]
+        ):
+            return [tuple(map(itemgetter(role), chat)) for chat in values]
+    return list(map(_kind, values))
+
+
+def _is_all_text(values: list[Any]) -> bool:
+    if set(map(type, values)) != {str} or not all(values) or any(map(str.isspace, values)):
+        return False
+    return max(map(len, values)) <= MAX_CHARACTERS and all(map(_is_unicode, filterfalse(str.isascii, values)))
 
 
 def _kind(value: Any) -> Hashable:

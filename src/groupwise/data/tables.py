@@ -16,6 +16,7 @@ from groupwise.types import find_column
 _SEPARATORS = "\t,;|"
 _NO_SEPARATOR = "\x1f"  # in a table of one column, a comma is part of the text
 _TITLE_LINES = 50
+_RECORDS_AT_A_TIME = 16
 _MAX_WORKBOOK_BYTES = 500_000_000  # unzipped
 _CHAT = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
@@ -56,7 +57,8 @@ def _rows(
         header.pop()
     width, prompts = len(header), [find_column(dict.fromkeys(header), column) or column for column in wanted]
     for line, cells in records:
-        if not "".join(cells).strip() or (cells[0].strip() == header[0] and _stripped(cells[:width]) == header):
+        first = cells[0].strip() if cells else ""
+        if not (first or "".join(cells).strip()) or (first == header[0] and _stripped(cells[:width]) == header):
             continue
         if len(cells) < width:
             raise GroupwiseError(
@@ -66,7 +68,7 @@ def _rows(
         if len(cells) > width and "".join(cells[width:]).strip():
             fix = f"Put double quotes around text that holds {separator!r}" if separator else "Name each column"
             raise GroupwiseError(f"{unit} {line} has more cells than the header's {width}. {fix}.")
-        row = dict(zip(header, cells, strict=False))
+        row = dict(zip(header, cells))  # noqa: B905 - the keyword makes a million rows take a second longer
         row.pop("", None)  # the index that pandas writes
         for column in prompts:
             if _CHAT.match(row[column]):
@@ -107,18 +109,16 @@ def _header(name: str, lines: Iterator[str], wanted: Sequence[str]) -> tuple[int
 
 def _records(name: str, lines: Iterator[str], above: int, dialect: dict, tabs: int | None) -> Iterator[Cells]:
     """`tabs` is the number in each row of a TSV file, which is often written with no quoting at all."""
-    own_lines: list[str] = []
-
-    def noted() -> Iterator[str]:
-        for line in lines:
-            own_lines.append(line)
-            yield line
-
-    reader, start = csv.reader(noted(), strict=True, **dialect), above + 1
+    reader, start = csv.reader(lines, strict=True, **dialect), above + 1
     while True:
+        records = []
         usual_limit = csv.field_size_limit(MAX_CHARACTERS)  # the process's own is shorter than a long prompt
         try:
-            cells = next(reader, None)
+            for cells in islice(reader, _RECORDS_AT_A_TIME):
+                records.append((start, cells))
+                if (end := above + reader.line_num) > start and tabs is not None:
+                    _refuse_joined_rows(name, start, cells, tabs)
+                start = end + 1
         except csv.Error as error:
             if "limit" in str(error):
                 raise too_large(f"{name}, line {start}, or a quote that opens there and is never closed,") from error
@@ -128,17 +128,19 @@ def _records(name: str, lines: Iterator[str], above: int, dialect: dict, tabs: i
             ) from error
         finally:
             csv.field_size_limit(usual_limit)
-        if cells is None:
+        if not records:
             return
-        if len(own_lines) > 1 and own_lines[0].count("\t") == own_lines[-1].count("\t") == tabs:
-            raise GroupwiseError(
-                f"{name}, line {start} has a quote that closes on line {start + len(own_lines) - 1}, and both lines "
-                "look like whole rows. If they are, put each such cell in double quotes, and write each quote inside "
-                "it twice. If they are one row, save the table as CSV or JSON Lines."
-            )
-        yield start, cells
-        start += len(own_lines)
-        own_lines.clear()
+        yield from records
+
+
+def _refuse_joined_rows(name: str, start: int, cells: list[str], tabs: int) -> None:
+    lines = "\t".join(cells).split("\n")
+    if lines[0].count("\t") == lines[-1].count("\t") == tabs:
+        raise GroupwiseError(
+            f"{name}, line {start} has a quote that closes on line {start + len(lines) - 1}, and both lines look like "
+            "whole rows. If they are, put each such cell in double quotes, and write each quote inside it twice. If "
+            "they are one row, save the table as CSV or JSON Lines."
+        )
 
 
 def _sheet_with(path: Path, values: Any, formulas: Any, wanted: Sequence[str]) -> Iterator[Record]:

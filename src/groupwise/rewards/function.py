@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from groupwise.calling import own_copy
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.calls import Call, Outcome
-from groupwise.rewards.gold import kind_of_gold
+from groupwise.rewards.gold import worth_trying
 from groupwise.types import MISSING, Prompt, Rollout, cells_of, find_column, find_field
 
 Pair = tuple[Prompt, Rollout]
@@ -143,18 +143,12 @@ class RewardFunction:
             field = next((each for each in (name, *fields) if find_field(rows[0], each) is not MISSING), None)
             return [self._bound.get(name)] * len(rows) if name in self._bound or not field else cells_of(rows, field)
 
-        passed = set()
-        for place, (answer, choices) in enumerate(
-            zip(cells("answer", _VERL_GOLD_FIELD), cells("choices"), strict=True)
-        ):
-            if choices is None and (kind := kind_of_gold(answer)) is not None:
-                if kind in passed:
-                    continue
-                passed.add(kind)
+        answers, choices = cells("answer", _VERL_GOLD_FIELD), cells("choices")
+        for place in worth_trying(answers) if set(map(type, choices)) == {type(None)} else range(len(rows)):
             try:
-                if answer is MISSING:
+                if answers[place] is MISSING:
                     raise GroupwiseError(f"It has no {_VERL_GOLD_FIELD}. Add one, or remove the row.")
-                self._inner.check_row(answer=answer, choices=choices)
+                self._inner.check_row(answer=answers[place], choices=choices[place])
             except GroupwiseError as error:
                 raise GroupwiseError(f"{label(place)}, for the reward {self.name!r}: {error}") from error
 

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
@@ -39,8 +39,18 @@ def golds_in(answer: Any, *, as_text: bool = False) -> list[Gold]:
     return _golds(answer)
 
 
-def kind_of_gold(answer: Any) -> Hashable:
-    """Equal for two answers of which both can be read or neither, so that one is tried. None if there is no telling."""
+def worth_trying(answers: Sequence[Any]) -> Iterable[int]:
+    """The places of answers that stand for all: if these can be read, so can the others."""
+    if set(map(type, answers)) == {str} and all(map(_PLAIN_NUMBER.fullmatch, answers)):
+        return [0]
+    firsts: dict[Hashable, int] = {}
+    for place, answer in enumerate(answers):
+        firsts.setdefault(_kind(answer) or place, place)
+    return firsts.values()
+
+
+def _kind(answer: Any) -> Hashable:
+    """Equal for two answers of which both can be read or neither. None if there is no telling."""
     if type(answer) is not str:
         return int if type(answer) is int and answer.bit_length() < 64 else None
     if _PLAIN_NUMBER.fullmatch(answer):
