@@ -24,7 +24,7 @@ from groupwise.rewards import judge
 from tests.chats import chat_trainer, follow_scripts
 from tests.compat.trl.sides import ours, trainer_of
 from tests.processes import free_port
-from tests.rewards.test_models import server as judge_server  # noqa: F401
+from tests.rewards.test_judge import server as judge_server  # noqa: F401
 from tests.sampling.test_environments import server_url as openenv_url  # noqa: F401
 from tests.sampling.test_tools import ROWS, call, length
 from tests.servers import saved
@@ -144,7 +144,7 @@ def test_no_secret_reaches_a_file_or_an_output(tmp_path, monkeypatch, capfd, jud
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HF_HUB_DISABLE_TELEMETRY": "1"}
     for name, value in (quiet | {"GRADER": MARKER + "-judge"}).items():
         monkeypatch.setenv(name, value)
-    judge_server.verdicts = {}  # so that it fails, and the run quotes its answer
+    judge_server.reply = lambda _: (404, {}, "{}")  # so that it fails, and the run quotes its answer
 
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
@@ -153,7 +153,7 @@ def test_no_secret_reaches_a_file_or_an_output(tmp_path, monkeypatch, capfd, jud
     vllm.close()
 
     assert vllm.logins == {LOGIN} and any(f"token={MARKER}" in route for route, _ in vllm.requests)
-    assert {request[:2] for request in judge_server.requests} == {
+    assert {(request.path, request.headers["Authorization"]) for request in judge_server.requests} == {
         (f"/v1/chat/completions?api-key={MARKER}", LOGIN),
         ("/v1/chat/completions", f"Bearer {MARKER}-judge"),
     }

@@ -114,6 +114,7 @@ def test_without_checkpoints_a_disk_that_is_too_small_is_refused_at_the_start(mo
 
 @pytest.mark.parametrize("flags", ["--save_total_limit 0", ""])
 def test_the_only_copy_goes_to_the_temporary_folder_if_the_disk_fills(monkeypatch, flags):
+    Path("temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(Path("temporary").absolute()))
     monkeypatch.setattr("groupwise.training.checkpoint.Checkpoint.write", lambda *_: disk_is_full())
     before_each_save(monkeypatch, lambda folder: "run" in folder.parts and disk_is_full())
@@ -123,6 +124,7 @@ def test_the_only_copy_goes_to_the_temporary_folder_if_the_disk_fills(monkeypatc
 
 
 def test_it_waits_for_room_if_every_disk_is_full(monkeypatch):
+    Path("temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(Path("temporary").absolute()))
     waits = []
     monkeypatch.setattr(train_command, "sleep", waits.append)

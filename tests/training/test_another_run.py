@@ -10,7 +10,7 @@ from peft import LoraConfig, get_peft_model
 from groupwise import GroupwiseError, Objective
 from groupwise.training.optimizer import Optimizer
 from tests.runs import kept_steps, stopped
-from tests.tiny import rows, tiny_model, tiny_trainer, weights
+from tests.tiny import TEMPLATE, rows, tiny_model, tiny_tokenizer, tiny_trainer, weights
 from tests.tiny_vision import picture, vision_trainer
 from tests.training.test_checkpoints import contents
 from tests.training.test_conversations import rivals, stored
@@ -94,9 +94,16 @@ def test_an_edited_answer_whether_or_not_it_has_been_used(tmp_path, row):
 
 def test_a_stream_with_other_prompts_or_answers(tmp_path):
     stopped(make, 1, data=iter(rows()), output_dir=tmp_path)
-    assert_refused(tmp_path, "tokens of its prompts", data=iter(rows()[::-1]))
-    assert_refused(tmp_path, "tokens of its prompts", data=iter(rows(1)))
+    assert_refused(tmp_path, "differs in its prompts", data=iter(rows()[::-1]))
+    assert_refused(tmp_path, "differs in its prompts", data=iter(rows(1)))
     assert_refused(tmp_path, "column 'number'", data=iter([row | {"number": 5} for row in rows()]))
+
+
+def test_another_chat_template_or_tokenizer(tmp_path):
+    stopped(make, 1, use_chat_template=True, output_dir=tmp_path)
+    other = tiny_tokenizer(chat_template=TEMPLATE.replace(":", "?"))
+    assert_refused(tmp_path, "differs in its chat template", use_chat_template=True, tokenizer=other)
+    assert_refused(tmp_path, "differs in its tokenizer", use_chat_template=True, tokenizer=tiny_tokenizer(adds="$A"))
 
 
 def test_another_picture_and_other_stored_rewards(tmp_path):

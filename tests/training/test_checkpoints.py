@@ -92,7 +92,7 @@ def test_a_checkpoint_is_json_and_safetensors(folder):
         ({"optimizer": torch.optim.SGD}, "optimizer is None there and 'SGD' here"),
         ({"model": tiny_model("gpt2")}, "model is 'LlamaForCausalLM' there"),
         ({"data": rows(9)}, "number of prompts is 8 there and 9 here"),
-        ({"data": rows()[::-1]}, "tokens of its prompts, or their order"),
+        ({"data": rows()[::-1]}, "differs in its prompts"),
     ],
 )
 def test_another_recipe_is_refused_with_the_difference_named(folder, change, message):
@@ -161,8 +161,8 @@ def test_with_no_whole_checkpoint_nothing_is_overwritten(folder):
 
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-2/manifest.json"])
 def test_a_later_format_is_refused(folder, file):
-    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"format_version": 2}))
-    with pytest.raises(GroupwiseError, match="format 2, which needs a later groupwise"):
+    (folder / file).write_text(json.dumps(json.loads((folder / file).read_text()) | {"format_version": 3}))
+    with pytest.raises(GroupwiseError, match="format 3, which needs a later groupwise"):
         make(output_dir=folder)
 
 

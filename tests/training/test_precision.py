@@ -4,6 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import PreTrainedTokenizerFast
 
 from groupwise import GroupwiseError, Objective
 from groupwise.policy import backbone
@@ -47,6 +50,9 @@ def test_a_step_with_a_large_vocabulary_kl_and_entropy_holds_nothing_of_tokens_b
     model, kept = tiny_model(vocab_size=150_000, hidden_size=16, num_hidden_layers=1), []
     sizes = {"steps": 1, "prompts_per_batch": 1, "group_size": 2, "max_new_tokens": 200, "stop_token_ids": ()}
     objective = Objective(beta=0.1, entropy_coef=0.1)
+    sizes["tokenizer"] = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(WordLevel({str(token): token for token in range(150_000)}, unk_token="0"))
+    )
     trainer = tiny_trainer(model, rewards=lambda completions: [0, 1], objective=objective, bf16=True, **sizes)
     with (
         LargestTensor() as largest,

@@ -40,6 +40,9 @@ def contents(folder):
 
 
 def assert_reloads(trainer, model):
+    for layer in model.modules():  # on some processors, bitsandbytes picks a kernel that rounds to bfloat16
+        if hasattr(layer, "support_avx512bf16_for_cpu"):
+            layer.support_avx512bf16_for_cpu = False
     torch.testing.assert_close(logps(model), logps(trainer.model), atol=2e-5, rtol=0)
 
 

@@ -131,10 +131,10 @@ def test_generic_trains_on_the_prompt_but_not_on_placeholders():
 
 def test_a_prompt_that_its_pictures_make_too_long_is_skipped_and_counted():
     data = [{"prompt": "a", "images": [picture(0, size)]} for size in ((32, 32), (8, 8))]
-    with pytest.warns(GroupwiseWarning, match="row 1, which has 36 tokens with its pictures"):
-        trainer = vision_trainer("qwen2_5_vl", data, max_prompt_length=30)
-    assert [step["prompts/too_long"] for step in trainer.train()] == [1, 1]
-    with pytest.warns(GroupwiseWarning), pytest.raises(GroupwiseError, match="Every prompt is too long"):
+    with pytest.warns(GroupwiseWarning, match="row 1 as too long, with 36 tokens with its pictures"):
+        history = vision_trainer("qwen2_5_vl", data, max_prompt_length=30).train()
+    assert [step["prompts/too_long"] for step in history] == [1, 1]
+    with pytest.raises(GroupwiseError, match="Every prompt is too long"):
         vision_trainer("qwen2_5_vl", data[:1], max_prompt_length=30)
 
 

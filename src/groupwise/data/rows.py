@@ -4,6 +4,7 @@ import os
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import islice
@@ -99,19 +100,18 @@ class _KeptBlocks:
     """Arrow blocks in a temporary file, so that they take no memory, and an edit cannot change a run under way."""
 
     def __init__(self) -> None:
-        self._file = TemporaryFile(prefix="groupwise-rows-")  # noqa: SIM115 - it is closed with this object
+        with _explained():
+            self._file = TemporaryFile(prefix="groupwise-rows-")  # noqa: SIM115 - it is closed with this object
         finalize(self, self._file.close)
         self._blocks: list[tuple[Block, int, int]] = []  # without its rows, and where those lie in the file
         self._firsts = [0]
 
     def add(self, block: Block) -> None:
         start = self._file.tell()
-        try:
+        with _explained():
             with ipc.new_stream(self._file, block.batch.schema) as writer:
                 writer.write_batch(block.batch)
             self._file.flush()
-        except OSError as error:
-            raise CannotWrite(f"Cannot copy {block.path} to a temporary file: {error}. Set TMPDIR.") from error
         outline = replace(block, numbers=array("q", block.numbers), batch=None)
         self._blocks.append((outline, start, self._file.tell() - start))
         self._firsts.append(self._firsts[-1] + len(block.numbers))
@@ -122,6 +122,14 @@ class _KeptBlocks:
         self._file.seek(start)
         block = replace(outline, batch=ipc.open_stream(self._file.read(size)).read_next_batch())
         return Row(block.label(place), block.row(place), block.path.parent)
+
+
+@contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise CannotWrite(f"Cannot copy the data to a temporary file: {error}. Make room, or set TMPDIR.") from error
 
 
 def _checked(row: Row) -> Row:
