@@ -26,8 +26,11 @@ _KINDS = {
 }
 _PROSE_KEYS = ("system_prompt", "prompt_template", "stop_strings", "rubric", "regex", "pattern")
 # A comment two spaces after the value is meant as one.
-_DOUBTFUL_COMMENT = re.compile(r" #|[ \t]+#\S")
-_LATEX_AS_AN_ESCAPE = re.compile(r"(?<!\\)(?:\\\\)*(\\(?:[abefv][a-z]+|times\b|theta\b|right\b|text(?=\{)))")
+_DOUBTFUL_COMMENT = re.compile(r" #|[ \t]+#\S|[ \t]*\r?\n +##")
+_LATEX_AS_AN_ESCAPE = re.compile(
+    r"(?<!\\)(?:\\\\)*(\\(?:[abefv][a-z]+|right[a-z]*|text[a-z]*(?=\{)|"
+    r"(?:times|theta|tau|tan|tfrac|triangle|rho|rangle|rfloor|neq|nabla|notin)\b))"
+)
 
 
 @dataclass(frozen=True)
@@ -60,7 +63,8 @@ def parse_yaml(text: str | bytes, source: str, keys: Keys, under: str = "") -> A
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         advice = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
-        advice += " Put text that has a backslash in single quotes." if "escape" in str(error.problem) else ""
+        if re.search(r"escape|mapping values|but found '<scalar>'", str(error.problem)):
+            advice += " Check the indentation, and put text that has ': ', a brace or a backslash in single quotes."
         raise GroupwiseError(f"{source}{line} is not valid YAML: {error.problem}.{advice}") from error
     except yaml.YAMLError as error:
         raise GroupwiseError(f"{source} is not UTF-8 text. Save it as UTF-8.") from error
@@ -130,6 +134,8 @@ class _Loader(yaml.SafeLoader):
             command := _LATEX_AS_AN_ESCAPE.search(end.buffer, event.start_mark.pointer, end.pointer)
         ):
             raise self._refusal(event, f"has {command[1]} in double quotes, where it is an escape. Use single quotes")
+        if event.style is None and value.startswith("\N{NO-BREAK SPACE}"):
+            raise self._refusal(event, "has a no-break space, as text copied from a page may. Use plain spaces")
         if event.style is not None or event.tag is not None:
             return
         if (key.rpartition(".")[2] in _PROSE_KEYS or " " in value) and _DOUBTFUL_COMMENT.match(end.buffer, end.pointer):
@@ -140,7 +146,7 @@ class _Loader(yaml.SafeLoader):
             )
         kind = next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(value)), "str")
         if value.lower() == "none" and (key in self._keys.optional or key in self._keys.choices):
-            kind = "null" if key in self._keys.optional else "str"
+            kind, node.value = "null" if key in self._keys.optional else "str", "none"
         elif kind != "null" and key in self._keys.text:
             kind = "str"
         node.tag = _TAG + kind

@@ -9,6 +9,7 @@ import pytest
 
 from scripts.kill_and_resume import kills
 from tests.processes import command, exit_codes, started, wait_until
+from tests.rewards.test_workers import alive
 from tests.runs import REWARDS, kept_steps, logged, read_lines, write_project
 
 WAITS = """
@@ -42,6 +43,14 @@ def finished(project, *flags):
 
 def test_sigkill(project):
     assert [kill.same_result for kill in kills(project, 3)] == [True] * 3
+
+
+def test_the_ranks_end_when_the_command_that_started_them_is_killed(project):
+    (project / "rewards.py").write_text("import os, time\nopen(f'rank-{os.getpid()}', 'w')\ntime.sleep(600)")
+    run = started(command, project, *TRAIN, "--processes", "1")
+    wait_until(lambda: list(project.glob("rank-*")))
+    run.kill()
+    wait_until(lambda: not alive([int(file.name[5:]) for file in project.glob("rank-*")]), 30)
 
 
 @pytest.mark.parametrize(("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143)])

@@ -101,6 +101,10 @@ def test_none_is_still_a_choice_and_a_functions_own_settings_keep_their_types():
         ("prompt_template: Count the # of {things}", "would end at the #"),
         ("stop_strings: ####", "would end at the #"),
         ('system_prompt: "Use \\boxed{}"', r"has \\boxed in double quotes"),
+        ("system_prompt: Solve it.\n    #### marks the answer", "would end at the #"),
+        ('system_prompt: "x \\neq y"', r"has \\neq in double quotes"),
+        ("prompt_template: Question: {question}", "is not valid YAML.*single quotes"),
+        ("\xa0seed: 1", "has a no-break space"),
         ("seed: !!int x", "has 'x', which is no int"),
     ],
 )

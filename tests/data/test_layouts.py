@@ -68,6 +68,14 @@ def test_other_names_for_keys_and_roles_give_the_same_prompt(template, keys):
     assert got == chat_tokenizer(template).apply_chat_template(usual, tokenize=False, add_generation_prompt=True)
 
 
+def test_a_sharegpt_row_as_a_prompt_has_its_system_column_and_not_its_answer():
+    row = {
+        "conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Hello"}],
+        "system": "Be brief.",
+    }
+    assert shown([row], prompt_column="conversations") == shown([{"prompt": "Hi"}], system_prompt="Be brief.")
+
+
 def test_a_message_that_the_template_drops_is_refused():
     messages = [*chat("Hi"), {"role": "context", "content": "It rains."}, *chat("Why?", "So.")]
     with pytest.raises(GroupwiseError, match="row 401: .* leaves out message 2, whose role is 'context'"):

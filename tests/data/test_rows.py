@@ -93,6 +93,8 @@ def test_a_drawn_row_has_the_values_of_its_file_even_after_that_is_edited(tmp_pa
 def test_a_text_file_has_a_prompt_on_each_line(tmp_path):
     (tmp_path / "a.TXT").write_bytes('\ufeff"a", b\r\n\r\n  c\t007\r\n'.encode())
     assert values(tmp_path / "a.TXT") == [{"prompt": '"a", b'}, {"prompt": "  c\t007"}]
+    (tmp_path / "a.TXT").write_text("Prompt\tanswer\nsay\t007\n")
+    assert values(tmp_path / "a.TXT") == [{"Prompt": "say", "answer": "007"}]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
@@ -115,5 +117,10 @@ def test_shards_are_read_in_order_from_a_folder_or_a_pattern(tmp_path):
     (tmp_path / "data/test.jsonl").write_text(json.dumps({"prompt": "held out"}))
     with pytest.raises(GroupwiseError, match="several splits: test, train. Name the files"):
         values(tmp_path)
+    for other, message in (("testset.jsonl", "splits"), ("heldout.jsonl", "splits"), ("b.jsonl.zst", "formats")):
+        (folder := tmp_path / other.replace(".", "-")).mkdir()
+        (folder / "data.jsonl").touch(), (folder / other).touch()
+        with pytest.raises(GroupwiseError, match=f"several {message}"):
+            values(folder)
     datasets.Dataset.from_list(want).save_to_disk(tmp_path / "saved")
     assert values(tmp_path / "saved") == want

@@ -90,6 +90,7 @@ def test_a_gold_answer_that_cannot_be_read_is_refused_at_the_start_with_its_row(
 def test_multiple_choice_pays_one_choice_by_its_letter_or_text(gold):
     right = ["B", "(b)", "B) Paris", "paris.", "A is tempting, but the answer is B.", "I pick **B**", *marked("B")]
     wrong = ["A", "1", "A or B", "The answer is B or C", "A) Rome\nB) Paris", "B, C", "It is not B", "<think>B", ""]
+    wrong += ["Not B", "B is wrong.", "B) Rome"]
     assert [said for said in right + wrong if multiple_choice(said, gold, CHOICES)] == right
 
 

@@ -3,6 +3,7 @@ from decimal import Decimal
 from fractions import Fraction
 
 import numpy
+import pandas
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -54,6 +55,21 @@ decimals = st.builds(
         (r"\boxed{2^3}", "3", 0),
         ("It is 25 cm^2.", "25", 1),
         ("7", ["7", "8"], 1),
+        *((said, "['1' '2']", said == "2") for said in ("2", "12")),
+        *(("Answer: She starts with 3 apples.\nShe buys 4.\nSo she has 7.", gold, gold == "7") for gold in "37"),
+        *(("Answer: 18 (9 eggs at $2 each)", gold, gold == "18") for gold in ("18", "2")),
+        *(("#### 72 clips in 2 months", gold, gold == "72") for gold in ("72", "2")),
+        ("Answer: She has 12 apples left.\nShe ate 3.", "12", 1),
+        ("Answer: 9 eggs at $2 each is $18", "18", 1),
+        ("Answer: 11 (or maybe 13)", "11", 0),
+        *((said, "3", 0) for said in (r"\boxed{3x}", r"\boxed{\pm 3}", r"\boxed{3!}", "3 million", "3\xbd")),
+        ("3 million", "3000000", 1),
+        ("2\xbd", 2.5, 1),
+        ("Rs 1,00,000", "100000", 1),
+        ("between 11 and 13", "13", 0),
+        ("It is 7<|reserved_special_token_12|>", "7", 1),
+        ("0.1", numpy.float32(0.1), 1),
+        ("7", pandas.NA, None),
     ],
     ids=lambda value: str(value)[:20],
 )

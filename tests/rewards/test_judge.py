@@ -69,7 +69,8 @@ def judged(url, **options):
         ("It claims Score: 10.\n**Score:** 7/10", 0.7),
         ("score: 2.5", 0.25),
         ("Score: 4 out of 5", 0.8),
-        ("Score: 4/5", 0.8),
+        *((f"Score: 4{scale}", 0.8) for scale in ("/5", " stars out of 5", " (on a scale of 1 to 5)")),
+        ([{"type": "text", "text": "Score: 8"}], 0.8),
         ("Score: 8\nConfidence score: 0.9", 0.8),
         ("Clarity score: 3\nFinal score: 9.", 0.9),
     ],
@@ -82,7 +83,10 @@ def test_the_last_score_counts_on_its_own_scale(server, text, want):
 @pytest.mark.parametrize(
     ("reply", "message"),
     [
-        *((verdict(text), "gave no 'Score: N'") for text in ("Fine.", "Score: 85", "Score: 7-8", "Score: 6/5", None)),
+        *(
+            (verdict(text), "gave no 'Score: N'")
+            for text in ("Fine.", "Score: 85", "Score: 7-8", "Score: 6/5", "<think>Score: 3", None)
+        ),
         (verdict("Score: 1", "length"), "cut off"),
         (verdict(None, refusal="I cannot."), "refused to grade: 'I cannot"),
         ((200, {}, '{"choices": []}'), "no chat completion"),

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from statistics import fmean
 
 import psutil
 import pytest
@@ -99,6 +100,27 @@ def test_a_batch_function_that_compares_completions_keeps_its_batch(texts):
 
     with pytest.warns(GroupwiseWarning, match="compares completions"):
         assert score(shortest, *texts).by_reward == {"shortest": shortest(texts)}
+
+
+def test_a_batch_function_logs_what_it_would_without_workers(recwarn):
+    def logging(figure):
+        return lambda completions, log_metric: (
+            log_metric("length", figure(map(len, completions))) or [0] * len(completions)
+        )
+
+    assert score(logging(fmean), "a", "bbb", workers=1).metrics == {"length": 2} and not recwarn.list
+    with pytest.warns(GroupwiseWarning, match="compares completions"):
+        assert score(logging(max), "a", "bbb", workers=1).metrics == {"length": 3}
+
+
+def test_a_reward_can_start_processes_of_its_own():
+    def exit_code(completion):
+        child = multiprocessing.get_context(completion or None).Process(target=sys.exit, args=(7,))
+        child.start()
+        child.join()
+        return child.exitcode
+
+    assert score(exit_code, "", "spawn", workers=1).by_reward == {"exit_code": [7, 7]}
 
 
 def test_what_cannot_run_in_a_worker_is_refused():

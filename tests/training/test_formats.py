@@ -1,6 +1,7 @@
 """What a release has stored must open in every later one. The files in formats/ are never written again."""
 
 import shutil
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 
@@ -9,8 +10,10 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from groupwise import GroupwiseError, GroupwiseWarning
+from groupwise import GroupwiseError, GroupwiseWarning, Objective, TrainConfig
+from groupwise.reporting.records import plain
 from groupwise.training.checkpoint import Checkpoint
+from groupwise.training.identity import differences
 from groupwise.training.ranks import Ranks
 from groupwise.training.resume_checks import optimizer_differences
 from tests.runs import ADAPTIVE, logged, read_lines, stopped, untimed
@@ -79,6 +82,24 @@ def test_format_1_still_refuses_other_data(tmp_path):
     for data in ([row | {"prompt": "other"} for row in rows(3)], rows(4)):
         with pytest.raises(GroupwiseError, match="on other data"):
             format_1_trainer(folder, data)
+
+
+def test_format_1_takes_a_corrected_role_and_refuses_other_prompts_beside_a_row_that_is_read_otherwise(tmp_path):
+    folder, text = shutil.copytree(STORED / "1/long_prompts", tmp_path / "run"), (STORED / "rows.jsonl").read_text()
+    (data := tmp_path / "rows.jsonl").write_text(text.replace("say", "ask"))
+    with pytest.raises(GroupwiseError, match="on other data"):
+        on_long_prompts(folder, data)
+    data.write_text(text.replace("human", "user"))
+    with pytest.warns(GroupwiseWarning, match="otherwise"):
+        assert len(on_long_prompts(folder, data).history) == 2
+
+
+def test_a_stored_template_whose_dotted_name_was_text_equals_the_one_that_says_so_now():
+    def recipe(template):
+        return plain({"config": asdict(TrainConfig(prompt_template=template)), "objective": Objective().options})
+
+    assert differences(recipe("{q}{a.b}"), recipe("{q}{{a.b}}")) == []
+    assert differences(recipe("{q}{a}"), recipe("{q}{{a}}")) != []
 
 
 def test_format_2(tmp_path):

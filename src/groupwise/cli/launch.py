@@ -1,12 +1,17 @@
 """`--processes N`: the same command under torchrun, on this machine and listening on loopback only."""
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
+from threading import Thread
+from time import sleep
 from typing import NoReturn
 from urllib.parse import urlsplit
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+_LAUNCHER = "GROUPWISE_LAUNCHER"
+_POLL_SECONDS = 0.2
 
 
 def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
@@ -22,6 +27,7 @@ def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # its 30 seconds are too few to end a step and save
     logging.disable()  # the ranks say what went wrong
     os.environ.setdefault("GLOO_SOCKET_IFNAME", _LOOPBACK)
+    os.environ[_LAUNCHER] = str(os.getpid())
     store = listening_store("127.0.0.1")  # torchrun shares a store that is already at its port
     flags = ["--master-addr=127.0.0.1", f"--master-port={store.port}", f"--nproc-per-node={processes}"]
     try:
@@ -36,6 +42,18 @@ def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
             )
         sys.exit(abs(failure.exitcode))
     sys.exit(0)
+
+
+def end_with_the_launcher() -> None:
+    """In a rank that `launch` started. torchrun gives each a session of its own, where it would outlive a SIGKILL."""
+
+    def watch(launcher: int) -> None:
+        while os.getppid() == launcher:
+            sleep(_POLL_SECONDS)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+    if (launcher := os.environ.pop(_LAUNCHER, None)) is not None:
+        Thread(target=watch, args=(int(launcher),), daemon=True).start()
 
 
 def keep_nccl_on_loopback(server_url: str | None) -> None:

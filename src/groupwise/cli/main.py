@@ -48,11 +48,12 @@ def train(
 
         launch(processes, ["train", str(recipe), *context.args, *["--check"] * check])
 
-    from groupwise.cli.launch import keep_nccl_on_loopback
+    from groupwise.cli.launch import end_with_the_launcher, keep_nccl_on_loopback
     from groupwise.cli.recipe import chosen_folder, read_recipe
     from groupwise.cli.runs import started
     from groupwise.cli.train import train_and_save, train_between_evaluations
 
+    end_with_the_launcher()
     arguments = read_recipe(recipe, context.args)
     config = arguments["config"]
     keep_nccl_on_loopback(config.vllm_server_base_url)

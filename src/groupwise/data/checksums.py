@@ -53,7 +53,7 @@ class Checksums:
         for column in dict.fromkeys(chain.from_iterable(rows)):
             name = str(column).strip().lower()
             is_shown = self._shows_pictures and name in ("image", "images")
-            if name not in prompt_fields and (is_shown or name == "tools" or self._is_read(column)):
+            if name not in prompt_fields and (is_shown or name in ("tools", "system") or self._is_read(column)):
                 parts.append(("pictures" if is_shown else f"column {name!r}", [row.get(column) for row in rows], 0))
         for name, values, number in parts:
             try:

@@ -9,7 +9,7 @@ from typing import Any
 from groupwise.data.chat import Chat
 from groupwise.data.labels import TRUTH_WORDS, Labels, labels_in
 from groupwise.data.masking import Marked, marked_history, marked_tokens, rollout_example, spans_in_prompt
-from groupwise.data.messages import as_chat, tidied, tools_in
+from groupwise.data.messages import as_chat, tidied, tools_in, with_system_column
 from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError, quoted
 from groupwise.types import Example, Prompt, Rollout, Turn, find_column
@@ -92,14 +92,12 @@ def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple
 
 
 def _messages(source: str, row: Mapping[str, Any]) -> Sequence | None:
-    """ShareGPT names them `conversations`, and may keep the system's in a column of its own."""
+    """ShareGPT names them `conversations`."""
     if (messages := _cell(row, "messages")) is not None:
         return _checked(source, "messages", messages)
     if _cell(row, "completion") is not None or (messages := _cell(row, "conversations")) is None:
         return None
-    messages, system = _checked(source, "conversations", messages), _cell(row, "system")
-    is_apart = isinstance(system, str) and system.strip() and messages[0]["role"] != "system"
-    return [{"role": "system", "content": system}, *messages] if is_apart else messages
+    return with_system_column(_checked(source, "conversations", messages), row)
 
 
 def _saved_rollouts(source: str, row: Mapping[str, Any], chat: Chat, strategy: str | None) -> list[Conversation]:

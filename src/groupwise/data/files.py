@@ -18,7 +18,7 @@ from pyarrow import ipc, parquet
 from groupwise.data.json_rows import read_json
 from groupwise.data.limits import MAX_CHARACTERS, too_large
 from groupwise.data.shards import TEXT_FORMATS, format_of, shards
-from groupwise.data.tables import read_table, read_workbook
+from groupwise.data.tables import read_lines, read_table, read_workbook
 from groupwise.errors import GroupwiseError
 
 BLOCK_ROWS = 2048
@@ -68,8 +68,7 @@ def _of_text(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterato
             if kind in (".csv", ".tsv"):
                 yield from _of_cells(path, read_table(str(path), _lines(path, file), wanted, is_tsv=kind == ".tsv"))
             elif kind == ".txt":
-                column, lines = next(iter(wanted), "prompt"), enumerate(_lines(path, file), start=1)
-                yield from _of_cells(path, ((n, {column: line.rstrip("\n")}) for n, line in lines if line.strip()))
+                yield from _of_cells(path, read_lines(str(path), _lines(path, file), wanted))
             else:
                 for numbers, rows, texts in _in_blocks(read_json(str(path), file, wanted)):
                     batch = pyarrow.record_batch([pyarrow.array(texts, pyarrow.string())], ["json"])
@@ -77,7 +76,8 @@ def _of_text(path: Path, wanted: Sequence[str], encoding: str | None) -> Iterato
     except UnicodeError as error:
         raise GroupwiseError(
             f"{path} is not {encoding or 'UTF-8'} text. Save it as UTF-8, or give its encoding, as in "
-            "Source(file, encoding='cp1252'), or in a recipe data: {data: FILE, encoding: utf-16}."
+            "Source(file, encoding=NAME), or in a recipe data: {data: FILE, encoding: NAME}. Windows often saves "
+            "cp1252 or utf-16."
         ) from error
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise GroupwiseError(f"{path} is not a whole gzip file. Fetch or save it again. ({error})") from error

@@ -59,6 +59,13 @@ def tidied(source: str, messages: Sequence[Message]) -> list[Message]:
     return tidy
 
 
+def with_system_column(messages: Sequence[Message], row: Mapping[str, Any]) -> list[Message]:
+    """ShareGPT may keep the system's message in a column of its own."""
+    system = row.get(find_column(row, "system") or "system")
+    is_apart = isinstance(system, str) and system.strip() and messages[0]["role"] != "system"
+    return [{"role": "system", "content": system}, *messages] if is_apart else list(messages)
+
+
 def tools_in(source: str, row: Mapping[str, Any]) -> tuple[Mapping[str, Any], ...]:
     """The JSON schemas in a row's `tools` column. Words or names there are no schemas, and give none."""
     cell = as_lists(row.get(find_column(row, "tools") or "tools"))

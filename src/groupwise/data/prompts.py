@@ -13,7 +13,7 @@ from transformers import PreTrainedTokenizerBase
 from groupwise.data import pictures
 from groupwise.data.chat import Chat
 from groupwise.data.checksums import digest
-from groupwise.data.messages import as_chat, tidied, tools_in
+from groupwise.data.messages import as_chat, tidied, tools_in, with_system_column
 from groupwise.data.sight import Sight
 from groupwise.data.template import columns_in, filled
 from groupwise.errors import GroupwiseError, quoted
@@ -156,6 +156,8 @@ class PromptEncoder:
                 f"{source}: {column or self.prompt_column!r} must be text that is not empty, or a list of messages "
                 f"with a role and content each, not {quoted(content)}."
             )
+        if isinstance(read, list) and "from" in content[0]:
+            return column, _asked_in(read, row)
         return column, read
 
     def is_plain(self, content: str | Sequence[Message]) -> bool:
@@ -187,3 +189,9 @@ class PromptEncoder:
     @cached_property
     def _adds_bos(self) -> bool:
         return self.tokenizer.encode("a")[:1] == [self.tokenizer.bos_token_id]
+
+
+def _asked_in(conversation: list[Message], row: Mapping[str, Any]) -> list[Message]:
+    """The prompt of a ShareGPT row, whose last message is a whole answer and not the start of one."""
+    is_answered = len(conversation) > 1 and conversation[-1]["role"] == "assistant"
+    return with_system_column(conversation[:-1] if is_answered else conversation, row)

@@ -172,5 +172,8 @@ def _row_of(data: Any, number: int) -> Any:
 def _records(frame: Any) -> list[dict[str, Any]]:
     """A DataFrame's rows, with lists where read_parquet has made arrays of objects."""
     columns = [frame.iloc[:, place] for place in range(frame.shape[1])]
-    cells = [list(map(as_lists, each.tolist())) if each.dtype == object else each.tolist() for each in columns]
+    cells = [
+        list(map(as_lists, each.tolist())) if each.dtype == object else each.to_numpy(object).tolist()
+        for each in columns
+    ]
     return [dict(zip(frame.columns, values, strict=True)) for values in zip(*cells, strict=True)]

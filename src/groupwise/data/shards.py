@@ -11,7 +11,10 @@ TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 FORMATS = (*TEXT_FORMATS, ".xlsx", ".parquet", ".arrow")
 
 _NOT_DATA = re.compile(r"[._~].*|(?:readme|license)\b.*|dataset_(?:infos?|dict)\.json|state\.json|cache-.*\.arrow")
-_SPLIT = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|test|val|dev|eval|h[eo]ld[-_]?out)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])"
+)
+_COMPRESSED = (".zst", ".bz2", ".xz", ".zip", ".lz4")  # taken as shards, so that they are refused and not passed over
 
 
 def format_of(path: Path) -> str:
@@ -51,11 +54,12 @@ def shards(name: str | os.PathLike[str]) -> list[Path]:
 def _in_folder(folder: Path) -> list[Path]:
     if (folder / "run.json").exists():
         raise GroupwiseError(f"{folder} is a run's folder. Name a file in it, such as rollouts.jsonl.")
-    names = [file.relative_to(folder) for file in folder.rglob("*") if format_of(file) in FORMATS and file.is_file()]
+    files = (file for file in folder.rglob("*") if format_of(file) in (*FORMATS, *_COMPRESSED) and file.is_file())
+    names = [file.relative_to(folder) for file in files]
     names = [name for name in names if not any(_NOT_DATA.fullmatch(part.lower()) for part in name.parts)]
     if not names:
         raise GroupwiseError(f"The folder {folder} holds no data file: none ends in {', '.join(FORMATS)}.")
-    splits = {split for name in names for split in _SPLIT.findall(str(name).lower())}
+    splits = {split for name in names for split in _SPLIT.findall(str(name).lower()) or ["train"]}
     for kinds, what in ((splits, "splits"), (set(map(format_of, names)), "formats")):
         if len(kinds) > 1:
             raise GroupwiseError(

@@ -4,7 +4,7 @@ import csv
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime, time
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
@@ -30,6 +30,15 @@ def read_table(name: str, lines: Iterator[str], wanted: Sequence[str], *, is_tsv
     has_tabs = dialect["delimiter"] == "\t" or (is_tsv and len(header) == 1)
     records = _records(name, lines, above, dialect, tabs=len(header) - 1 if has_tabs else None)
     return _rows(f"{name}, line", header, records, wanted, dialect["delimiter"])
+
+
+def read_lines(name: str, lines: Iterator[str], wanted: Sequence[str]) -> Iterator[Record]:
+    """A prompt from each line. With a header, it is a table, as spreadsheets save one as text."""
+    start, column = list(islice(lines, _TITLE_LINES)), next(iter(wanted), "prompt")
+    lines = chain(start, lines)
+    if any(_is_header(_stripped(line.split("\t")), wanted or [column]) for line in start):
+        return read_table(name, lines, wanted or [column], is_tsv=True)
+    return ((number, {column: line.rstrip("\n")}) for number, line in enumerate(lines, start=1) if line.strip())
 
 
 def read_workbook(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
@@ -186,4 +195,4 @@ def _shown(cell: Any) -> str:
         return digits.zfill(len(cell.number_format)) if set(cell.number_format) == {"0"} else digits
     if isinstance(value, datetime) and value.time() == time():
         return str(value.date())
-    return "" if value is None else str(value)
+    return "" if value is None else re.sub(r"_x000D_\n?", "\n", str(value))  # Excel's carriage return

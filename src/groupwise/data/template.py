@@ -36,10 +36,17 @@ def filled(template: str, source: str, row: Mapping[str, Any], escaped: Callable
 
 def _text(name: str, source: str, row: Mapping[str, Any]) -> str:
     if (value := find_field(row, name)) is MISSING:
+        inner = find_field(row, parent) if (parent := name.rpartition(".")[0]) else None
+        known = [f"{parent}.{key}" for key in inner] if isinstance(inner, Mapping) else row
         raise GroupwiseError(
             f"prompt_template names {{{name}}}, and {source} has no such column. It has: "
-            f"{', '.join(map(str, row)) or 'none'}. For the braces as text, write {{{{{name}}}}}."
+            f"{', '.join(map(str, known)) or 'none'}. For the braces as text, write {{{{{name}}}}}."
         )
     if not isinstance(value, str | Number) or value != value:
         raise GroupwiseError(f"{source}: prompt_template needs text or a number in {name!r}, not {quoted(value)}.")
     return str(value)
+
+
+def with_dotted_names_as_text(template: str) -> str:
+    """The template that means what this one did before a dotted name was a field."""
+    return _FIELD.sub(lambda match: f"{{{match[0]}}}" if "." in (match["column"] or "") else match[0], template)

@@ -28,8 +28,16 @@ _ANSWER_LINE = re.compile(
 )
 # As in GSM8K. Anywhere but on the last line, four hashes before words are a heading.
 _HASHES = re.compile(r"(?<!#)####(?!#)(?=[^\n#]*\s*\Z| *[-$]*\d[\d,./]*(?<!\.) *$)", re.MULTILINE)
+_OPENS_AN_EXPLANATION = re.compile(r"(?!.*\b(?:answer|result|total) is\b)(?:[A-Z][a-z']+|I),? (?:\S+ ){2,}\S+[.:]")
+_GOES_ON = re.compile(r"\n|\b(?:so|therefore|thus|hence|answer|total)\b", re.IGNORECASE)
+# What follows an answer and only explains it. An alternative is no such thing.
+_REMARK = re.compile(
+    rf"(?<=\S)(?:,? (?:since|because)\b|, (?:which|where|as)\b| \((?=[^()]*(?<![\\a-z])[a-z]{{3}}[^()]*\)\.?\Z))"
+    rf"(?!.*\b{ALTERNATIVE}\b)[^\n]*\Z",
+)
 _BETWEEN_BOXES = re.compile(rf"[\s$,]*(?:\\text\{{ ?)?(?:(?P<either>{ALTERNATIVE})|and|,) ?\}}?[\s$]*", re.IGNORECASE)
 _MOST_CHARACTERS = 100_000  # of a completion's end that are read
+_LONGEST_WITH_A_REMARK = 1000
 _MOST_MARKS = 4  # inside each other
 
 
@@ -69,6 +77,14 @@ def final_answer(completion: str, think_prefilled: bool = False) -> Answer:
     return answer
 
 
+def without_remark(answer: Answer) -> Answer:
+    """A marked answer such as "18 (9 eggs at $2)" or "5, since k=2", without what explains it."""
+    if answer.marked and len(answer.text) < _LONGEST_WITH_A_REMARK and (remark := _REMARK.search(answer.text)):
+        before = answer.text[: remark.start()]
+        return Answer(before, marked=True) if re.search(r"[\d\\]", before) else answer
+    return answer
+
+
 def bare(text: str) -> str:
     r"""Without what only dresses an answer: bold, dollar signs, \text{} and a full stop."""
     for _ in range(_MOST_MARKS):
@@ -91,7 +107,12 @@ def _last_marked(text: str) -> str | None:
         return _joined(text, boxes)
     if line < 0:
         return None
-    return text[line:].partition("\n")[0].strip(" \r\t") or text[line:]
+    first, _, rest = text[line:].strip(" \r\t").partition("\n")
+    if not (first := first.strip(" \r\t")) or (
+        _GOES_ON.search(rest.strip()) and _OPENS_AN_EXPLANATION.fullmatch(first)
+    ):
+        return text[line:]
+    return re.sub(r"\*\*(?=\.?$)", "", first) if first.count("**") == 1 else first  # the marker opened the bold
 
 
 def _boxes(text: str) -> Iterator[tuple[int, int, str]]:

@@ -50,10 +50,10 @@ def exact_match(completion: str, answer: Any, *, think_prefilled: bool = False) 
     """
     if not (golds := golds_in(answer, as_text=True)):
         return None
-    said = final_answer(completion, think_prefilled).text
-    number = whole_number(said)
+    said, is_marked = final_answer(completion, think_prefilled)
+    number, spellings = whole_number(said), (said, bare(said) if is_marked else said)
     return float(
-        any(said == text or (is_number and number == whole_number(text) is not None) for text, is_number in golds)
+        any(text in spellings or (is_number and number == whole_number(text) is not None) for text, is_number in golds)
     )
 
 
@@ -87,6 +87,8 @@ def stated_letter(answer: Answer, choices: Any = None) -> str | None:
     if len(places := _places_of(text, texts)) == 1:
         return ascii_uppercase[places[0]]
     if (match := _LEADING_LETTER.match(text)) and len(re.findall(r"(?:^|\s)\(?[A-Z][).:] ", text)) == 1:
+        if _places_of(text[match.end() :], texts) not in ([], [ascii_uppercase.index(match[1])]):
+            return None  # the letter of one choice, and the text of another
         named = [match]
     else:
         named = list(_NAMED_LETTER.finditer(text))
@@ -95,7 +97,8 @@ def stated_letter(answer: Answer, choices: Any = None) -> str | None:
     letters = set(_ANY_LETTER.findall(text)) & set(ascii_uppercase[: len(texts) or None])
     return (
         letters.pop()
-        if len(letters) == 1 and not re.search(rf"\b[AI] {ALTERNATIVE}\b|\bA and\b|\bnot\b", text)
+        if len(letters) == 1
+        and not re.search(rf"\b[AI] {ALTERNATIVE}\b|\bA and\b|(?i:\bnot\b|n't\b|\b(?:wrong|incorrect|false)\b)", text)
         else None
     )
 
@@ -117,7 +120,9 @@ def _gold_letters(answer: Any, choices: Any) -> set[str]:
             places = {ascii_uppercase.index(match[1].upper())}
         elif re.fullmatch(r"\d{1,2}(\.0)?", text) and texts and text not in labels and float(text) < len(texts):
             places.add(int(float(text)))
-        if len(places) != 1 or max(places) >= (len(texts) or len(ascii_uppercase)):
+        if len(places) > 1:
+            raise unreadable(answer, "just one choice, since it fits several by text or by index", "Give its letter")
+        if not places or max(places) >= (len(texts) or len(ascii_uppercase)):
             raise unreadable(
                 answer, "one of the row's choices", "Give a letter, or an index from 0 into a 'choices' column"
             )

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
+from struct import pack, unpack
 from typing import Any, NamedTuple
 
 from groupwise.errors import GroupwiseError, quoted
@@ -16,6 +17,8 @@ _KEYS = ("ground_truth", "answer", "target", "value", "text")
 _SPREADSHEET_ERROR = re.compile(r"#(?:DIV/0!|N/A|VALUE!|REF!|NAME\?|NUM!|NULL!|#+)")
 _PLAIN_NUMBER = re.compile(r"-?[0-9]{1,30}(?:\.[0-9]{1,30})?")
 _MAY_BE_A_MARK = re.compile(r"[\\[{◁]|<[a-zA-Z|/]")
+_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*["]"""
+_NUMPY_TEXTS = re.compile(rf"\[(?:(?:{_QUOTED})\s*)+\]")
 _LONGEST_LITERAL = 10_000
 
 
@@ -62,6 +65,8 @@ def _kind(answer: Any) -> Hashable:
 def literal(cell: Any) -> Any:
     """The list or dict that a table's cell spells, if it spells one."""
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{") and len(cell) <= _LONGEST_LITERAL:
+        if _NUMPY_TEXTS.fullmatch(cell.strip()):  # it has no commas, so Python would join its texts
+            cell = f"[{', '.join(re.findall(_QUOTED, cell))}]"
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
                 return parse(cell.strip())
@@ -74,7 +79,7 @@ def unreadable(answer: Any, kind: str, fix: str) -> GroupwiseError:
 
 def _golds(answer: Any) -> list[Gold]:
     answer = answer.tolist() if hasattr(answer, "tolist") else answer
-    if answer is None or answer != answer:
+    if answer is None or type(answer).__name__ == "NAType" or answer != answer:
         return []
     if isinstance(answer, list | tuple | set | frozenset):
         return [gold for each in answer for gold in _golds(each)]
@@ -83,12 +88,24 @@ def _golds(answer: Any) -> list[Gold]:
             raise unreadable(answer, "an answer", f"A dict needs just one of the keys {', '.join(_KEYS)}")
         return _golds([answer[keys[0]], answer.get("aliases")])
     if isinstance(answer, Real | Decimal) and not isinstance(answer, bool):
-        return [Gold(format(Decimal(str(answer)), "f") if isinstance(answer, float) else str(answer), is_number=True)]
+        return [
+            Gold(text, is_number=True) for text in (_spellings(answer) if isinstance(answer, float) else [str(answer)])
+        ]
     if not (text := str(answer).strip()):
         return []
     if _SPREADSHEET_ERROR.fullmatch(text) or not (read := final_answer(text).text):
         raise unreadable(answer, "an answer", "Correct the row, or leave its answer empty")
     return [Gold(read)]
+
+
+def _spellings(number: float) -> list[str]:
+    """A 0.1 that was stored in 32 bits is 0.10000000149011612, which stands for both."""
+    spellings = [str(number)]
+    if 1e-30 < abs(number) < 1e7 and unpack("f", pack("f", float(short := f"{number:.7g}")))[0] == number:
+        spellings.append(short)
+    return list(
+        dict.fromkeys(format(Decimal(each), "f") for each in spellings if each == spellings[0] or float(each) != number)
+    )
 
 
 def _keys_of(answer: Mapping[Any, Any]) -> list[str]:

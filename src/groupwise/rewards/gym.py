@@ -9,7 +9,7 @@ from typing import Any
 
 from groupwise.checks import whole
 from groupwise.errors import GroupwiseError, optional_package, unknown_name
-from groupwise.rewards.answers import final_answer
+from groupwise.rewards.answers import bare, final_answer
 from groupwise.rewards.function import correctness
 from groupwise.rewards.numbers import whole_number
 
@@ -62,8 +62,11 @@ class ReasoningGym:
         """1 for a full score and else 0: partial credit goes to texts that merely hold the answer, or any answer."""
         if entry is None or task != self._task:
             return None  # a row of another source
-        if not (answer := final_answer(completion, think_prefilled).text):
-            return 0.0
+        answer, is_marked = final_answer(completion, think_prefilled)
+        spellings = dict.fromkeys([answer, bare(answer) if is_marked else answer])
+        return max((self._score(each, entry) for each in spellings if each), default=0.0)
+
+    def _score(self, answer: str, entry: dict[str, Any]) -> float:
         if answer == entry["answer"]:
             return 1.0
         if self._evaluates and not _is_inert(answer):

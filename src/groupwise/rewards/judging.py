@@ -15,6 +15,7 @@ from urllib.parse import urlsplit
 from groupwise.checks import address, number, optional, text, whole
 from groupwise.errors import GroupwiseError, optional_package, warn
 from groupwise.redaction import Url, keep_secret
+from groupwise.rewards.answers import after_reasoning
 from groupwise.rewards.function import factory
 from groupwise.types import find_column
 
@@ -28,7 +29,9 @@ _SCORE_LABEL = re.compile(
     r"(?:^[^\w\n]*|[.!?;,>] *[*\"]*|\b(?:final|overall|total|my) )score[*_\"\s]*:[*_\s\[\"]*", re.I | re.M
 )
 _GRADE = re.compile(
-    r"(\d+(?:[.,]\d+)?)[*\]]*(?: ?(?:/|\(?out of|of) ?(\d+))?(?![\d%/]|[.,]\d| ?(?:[-\N{EN DASH}%]|to|or) ?\d| ?%)",
+    r"(\d+(?:[.,]\d+)?)[*\]]*"
+    r"(?:(?: (?:stars?|points?))?,? ?\(?(?:/|out of|of|on a (?:scale (?:of|from) )?[01] ?(?:to|-)) ?(\d+))?"
+    r"(?![\d%/]|[.,]\d| ?(?:[-\N{EN DASH}%]|to|or) ?\d| ?%)",
     re.I,
 )
 _ATTEMPTS, _ATTEMPTS_WHEN_LIMITED = 3, 12
@@ -107,7 +110,9 @@ class _Server:
         if refusal or end == "content_filter":
             raise GroupwiseError(f"the judge refused to grade: {refusal or end!r:.200}")
         if end == "length":
-            raise GroupwiseError("the judge's verdict was cut off by its length limit")
+            raise GroupwiseError("the judge's verdict was cut off by its length limit, which its server sets")
+        if isinstance(verdict, list):
+            return "".join(str(part.get("text", "")) for part in verdict if isinstance(part, dict))
         return verdict if isinstance(verdict, str) else ""
 
     async def _answer(self, messages: list[Any]) -> str:
@@ -144,8 +149,8 @@ def _retry_after(error: Any) -> float:
 
 def _score(verdict: str) -> float:
     """The last grade, as a share of 10 or of the scale that the judge names."""
-    labels = list(_SCORE_LABEL.finditer(verdict))
-    if labels and (match := _GRADE.match(verdict, labels[-1].end())):
+    labels = list(_SCORE_LABEL.finditer(said := after_reasoning(verdict)))
+    if labels and (match := _GRADE.match(said, labels[-1].end())):
         grade, scale = float(match[1].replace(",", ".")), float(match[2] or 10)
         if 0 < scale >= grade:
             return grade / scale

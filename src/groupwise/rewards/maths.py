@@ -1,19 +1,22 @@
 """Mathematical equivalence, by math-verify."""
 
+import logging
 import re
 import threading
+from dataclasses import replace
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 
 from groupwise.errors import optional_package
-from groupwise.rewards.answers import ALTERNATIVE, Answer, bare, final_answer
+from groupwise.rewards.answers import ALTERNATIVE, Answer, bare, final_answer, without_remark
 from groupwise.rewards.correctness import refuse_an_index
 from groupwise.rewards.function import correctness
 from groupwise.rewards.gold import golds_in, unreadable
 from groupwise.rewards.numbers import offers_several, stated_number, whole_number
 
 _SECONDS = 5
+_LONGEST_FORMULA = 2000  # characters. A longer one would only use up those seconds
 _FORMULA = re.compile(r"(?<!\\)\$\$?(?! )((?:\\.|[^$\\])+?)(?<! )\$\$?(?!\d)|\\[(\[](.+?)(?<!\\)\\[)\]]", re.DOTALL)
 _COMMAND_OR_WORD = re.compile(
     r"\\(?:text|math|mbox|begin|end)\w*\{[^{}]*\}|\\[a-z]+|\b(?:sqrt|sin|cos|tan|log|exp)\b"
@@ -22,6 +25,12 @@ _COMMAND_OR_WORD = re.compile(
 )
 _WORDS = re.compile(r"[^\W\d_]+(?:[ '][^\W\d_]+)*")
 _CONSTANT_OR_OPERATOR = re.compile(r"\\(?:pi|sqrt|cdot|times|pm|infty)")
+_UNIT = re.compile(
+    r"(?:(?:\s|\\[,; ]|~)*+\\(?:text|mbox|mathrm)\{[^{}\d]*\}(?:\^\{?[23]\}?)?)++\Z"
+    r"|(?<=\d)(?: ?(?:[ckm]m|[km]g|m[lL]|ft|in|lb|oz|hr|[apAP]\.?[mM]\.?)| [mgs])(?:\^\{?[23]\}?)?\Z"
+)
+_QUALIFIER = re.compile(r"\b(?:[ap]m|hundred|thousand|[mb]illion|trillion|dozen|or|not|more|less|least|most|bce?|i)\b")
+_BASE = re.compile(r"[\dA-F]+_\{?(\d+)\}?")
 _LONGEST_GOLD_IN_WORDS = 4
 
 
@@ -55,7 +64,7 @@ def _gold_formulas(answer: Any) -> list[str]:
 
 def _stated_formula(answer: Answer) -> str | None:
     """The answer if it is a formula or a word. In prose, the last formula or number, unless it is one of several."""
-    text = bare(answer.text)
+    text = bare((answer := without_remark(answer)).text)
     has_words = any(_COMMAND_OR_WORD.findall(text))
     if _WORDS.fullmatch(text) or (not has_words and not _FORMULA.search(text)):
         return text if answer.marked or not re.search(rf"\b{ALTERNATIVE}\b", text) else None
@@ -73,23 +82,43 @@ def _stated_formula(answer: Answer) -> str | None:
         _CONSTANT_OR_OPERATOR.search(last) or stated_number(Answer(last, marked=True)) is None
     ):
         return last
-    return None if (number := stated_number(Answer(rest))) is None else _latex(number)
+    return None if (number := stated_number(Answer(rest, answer.marked))) is None else _latex(number)
 
 
 def _equal(gold: str, given: str) -> bool:
     if _WORDS.fullmatch(gold) and _WORDS.fullmatch(given := bare(given)):  # as a product, Amy would equal May
         return gold == given or (len(gold) > 1 and gold.casefold() == given.casefold())
+    (gold, its_qualifiers), (given, qualifiers) = _without_unit(gold), _without_unit(given)
+    bases = {match[1] for each in (gold, given) if (match := _BASE.fullmatch(each))}
+    if len(given) > _LONGEST_FORMULA or len(bases) > 1 or qualifiers != its_qualifiers:
+        return False
     numbers = whole_number(gold), whole_number(given)
     if None not in numbers and "%" not in gold + given:
         return numbers[0] == numbers[1]
     math_verify = optional_package("math_verify", "math")
+    logging.getLogger("math_verify").setLevel(
+        logging.ERROR
+    )  # on a time-out it prints the model's text, escapes and all
     # Its time limit is a signal, which only the main thread can have.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
-    only_latex = [math_verify.LatexExtractionConfig()]
+    usual = math_verify.LatexExtractionConfig()
+    # Its own list of units has ab, h and t, which are more often variables.
+    only_latex = [replace(usual, normalization_config=replace(usual.normalization_config, units=False))]
     expected, found = (
         math_verify.parse(rf"\boxed{{{_exactly(each)}}}", only_latex, parsing_timeout=seconds) for each in (gold, given)
     )
     return math_verify.verify(expected, found, timeout_seconds=seconds) and not _apart(*expected[:1], *found[:1])
+
+
+def _without_unit(formula: str) -> tuple[str, set[str]]:
+    """The formula, and those words of its unit that change what it means, such as p.m."""
+    formula = formula.removeprefix(r"\displaystyle").strip()
+    if (unit := _UNIT.search(formula[-100:])) is None or not (value := formula[: -len(unit[0])].strip()):
+        return formula, set()
+    number, scaled = whole_number(value), stated_number(Answer(formula, marked=True))
+    if number is not None and scaled is not None and scaled != number:  # as with millions
+        return _latex(scaled), set()
+    return value, set(_QUALIFIER.findall(unit[0].lower().replace(".", "")))
 
 
 def _exactly(formula: str) -> str:

@@ -3,8 +3,10 @@
 import re
 from decimal import Decimal
 from fractions import Fraction
+from itertools import pairwise
+from unicodedata import normalize
 
-from groupwise.rewards.answers import ALTERNATIVE, Answer, bare
+from groupwise.rewards.answers import ALTERNATIVE, Answer, bare, without_remark
 
 _SIGN = "-\N{MINUS SIGN}\N{EN DASH}"
 _CURRENCY = r"(?:\\?\$|[€£¥₹])"
@@ -22,13 +24,23 @@ _SEPARATOR = re.compile(
 )
 _FRACTION = re.compile(r"(\d?) ?\\[dt]?frac ?(?:\{(-?\d+)\}|(\d)) ?(?:\{(\d+)\}|(\d))")
 _POWER_OF_A_UNIT = re.compile(r"(?:(?<=[A-Za-z]{2})|(?<= m)|(?<=[A-Za-z]\}))\^\{?[23]\}?")
-_STARTS_A_FORMULA = re.compile(r"(?:[\^_√/]|\\sqrt|\\[dt]?frac|\}\{)[{(]?-?\Z")
+_STARTS_A_FORMULA = re.compile(r"(?:[\^_√/]|(?:±|\\pm|\\mp) ?|\\sqrt|\\[dt]?frac|\}\{)[{(]?-?\Z")
 _ENDS_A_FORMULA = re.compile(r"\}? ?(?:\\(?:sqrt|pi|[dt]?frac)|[√π²³]|\^(?!\{?\\circ)|\}\{|/[a-z]\b(?<![hsm]))")
 _OFFERS_ANOTHER = re.compile(
     rf"[^\d.!?\n]{{0,25}}\b{ALTERNATIVE}\b[^\d.!?\n]{{0,25}}|[.!?]\s+(?:or|alternatively)\b[^\d.!?\n]{{0,25}}|,",
     re.IGNORECASE,
 )
 _LISTS_ANOTHER = re.compile(r"[\s$,;|/]+(?:and )?\$?")
+_CIRCUMSTANCE = re.compile(
+    r"%? (?:(?!is |are |so |gives |makes )[a-z]+ ){0,3}(?:in|for|per|after|over|at|with|on) (?:the )?\$?"
+)
+_BOUND = re.compile(r" ?(?:\\text\{ ?)?or (?:more|less|fewer|greater|higher|lower)\b")
+_TERM = re.compile(r"-?[\d.]+(?:!|[a-fijknp-rt-z])")  # the other letters are usually units
+_SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALE = re.compile(rf" ?(?:\\text\{{ ?)?({'|'.join(_SCALES)})\b", re.IGNORECASE)
+_CONTROL_TOKEN = re.compile(r"<\|\w+\|>|<unused\d+>")
+_INDIAN_GROUPS = re.compile(r"(?<![\d,])[1-9]\d?(?:,\d\d)+,\d{3}(?![\d]|,\d)")
+_ONE_CHARACTER_FRACTION = re.compile("[\xbc-\xbe\u2150-\u215e]")
 _LARGEST_POWER = 1000
 
 
@@ -40,19 +52,27 @@ def whole_number(text: str) -> Fraction | None:
 
 def stated_number(answer: Answer) -> Fraction | None:
     """An answer's last number. None if that is part of a formula, or is offered as one of several."""
+    answer = without_remark(answer)
     if (number := whole_number(answer.text)) is not None:
         return number
-    text = _POWER_OF_A_UNIT.sub("", _plain(bare(answer.text)))
+    text = _POWER_OF_A_UNIT.sub("", _plain(bare(_CONTROL_TOKEN.sub(" ", answer.text))))
     if not (matches := list(_NUMBER.finditer(text))) or offers_several(text):
         return None
     last = matches[-1]
+    if answer.marked and len(matches) > 1 and not re.search(r"\w", text[: matches[0].start()]):
+        gaps = [text[first.end() : second.start()] for first, second in pairwise(matches)]
+        if all(map(_CIRCUMSTANCE.fullmatch, gaps)):  # as in "72 clips in 2 months"
+            last = matches[0]
+    if _BOUND.match(text, last.end()) or (answer.marked and _TERM.fullmatch(text)):
+        return None
     if _STARTS_A_FORMULA.search(text[: last.start()][-10:]) or _ENDS_A_FORMULA.match(text, last.end()):
         return None
     result = re.sub(r"\\text\w*\{[^{}]*\}", "", text.rpartition("=")[2])
     is_a_formula = answer.marked and not re.search(r"(?<![\\a-z])[a-z]{2}", result, re.IGNORECASE)
     if is_a_formula and (len(_NUMBER.findall(result)) > 1 or re.search(r"[a-z\\] ?[-+]|[-+] ?[a-z\\]", result)):
         return None
-    return _value(last)
+    scale = _SCALE.match(text, last.end())
+    return value * _SCALES[scale[1].lower()] if (value := _value(last)) and scale else value
 
 
 def offers_several(text: str) -> bool:
@@ -64,7 +84,10 @@ def offers_several(text: str) -> bool:
     gaps = [text[first.end() : second.start()] for first, second in zip(matches[-3:-1], matches[-3:][1:], strict=True)]
     is_all_numbers = not re.search(r"[^\W\d]|=", text)
     is_a_list = all(map(_LISTS_ANOTHER.fullmatch, gaps)) and (len(gaps) > 1 or is_all_numbers)
-    return is_a_list or _OFFERS_ANOTHER.fullmatch(gaps[-1]) is not None
+    is_a_range = (
+        re.search(r"\bbetween \W?\Z", text[: matches[-2].start()][-20:], re.I) and gaps[-1].strip(" $") == "and"
+    )
+    return is_a_list or bool(is_a_range) or _OFFERS_ANOTHER.fullmatch(gaps[-1]) is not None
 
 
 def _plain(text: str) -> str:
@@ -73,6 +96,8 @@ def _plain(text: str) -> str:
     def fraction(match: re.Match[str]) -> str:
         return f"{match[1]} {match[2] or match[3]}/{match[4] or match[5]}"
 
+    text = _ONE_CHARACTER_FRACTION.sub(lambda m: " " + normalize("NFKC", m[0]).replace("\u2044", "/"), text)
+    text = _INDIAN_GROUPS.sub(lambda match: match[0].replace(",", ""), text)
     return re.sub(rf"(?<=[{_SIGN}]) (?=\d+/)", "", _FRACTION.sub(fraction, _SEPARATOR.sub(",", text))).strip()
 
 

@@ -1,6 +1,7 @@
 """Runs all reward functions on some groups: plain ones here or in workers, and async ones together."""
 
 import asyncio
+import math
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
@@ -135,7 +136,7 @@ class Scorer:
         return self._from_the_pool(reward.calls(pairs, state))
 
     def _compares(self, reward: RewardFunction, pairs: Sequence[Pair], state: TrainerState, made: Made) -> bool:
-        """Whether it scores the most varied group otherwise together than one by one, and not by chance.
+        """Whether it scores or logs the most varied group otherwise together than one by one, and not by chance.
 
         A vote or a rank gives all the same score alone, so a trial in which all scores are equal proves nothing.
         """
@@ -149,14 +150,24 @@ class Scorer:
         if len(rows) < 2:
             return False
 
+        logged: list[tuple[str, float]] = []
+
         def together() -> list[float | None] | None:
             assert self._pool is not None
             ((_, outcome),) = self._pool.outcomes(reward.calls(pairs, state, rows), self.timeout)
             PROGRESS.made()
+            logged[:] = outcome.metrics if isinstance(outcome, Outcome) else ()
             return reward.scores(outcome) if isinstance(outcome, Outcome) else None
 
         if (scores := together()) not in (None, [alone[row][0] for row in rows]) and scores == together():
             return True
+        apart = [
+            pair for call, each in made if call.rows[0] in rows and isinstance(each, Outcome) for pair in each.metrics
+        ]
+        if no_means := [(name, value) for name, value in logged if not _is_mean(name, logged, apart)]:
+            together()
+            if no_means[0] in logged:  # a timing would have changed
+                return True
         self._trials_passed[reward.name] += scores is None or len(set(scores)) > 1
         return False
 
@@ -203,6 +214,7 @@ class Scorer:
         how = outcome.how or f"did not return within reward_timeout={self.timeout:g} seconds"
         if self._on_error == "stop":
             fix = "It must score any text that a model can write, or return None" if outcome.how else "Raise that"
+            fix = "Fix that" if isinstance(outcome.cause, GroupwiseError) else fix  # a built-in has said what
             raise RewardError(
                 f"Reward {call.name!r} {how}. {fix}. To go on, set on_reward_error to the score that such a completion "
                 "gets, or to 'unscored'."
@@ -244,3 +256,9 @@ class Scorer:
                 column[row] = None
         means = {name: fmean(values) for name, values in metrics.items()}
         return Scores(by_reward, dict(extras), means, len(failed), next(iter(errors.values()), None), self.none_is_zero)
+
+
+def _is_mean(name: str, together: list[tuple[str, float]], apart: list[tuple[str, float]]) -> bool:
+    """Whether a metric has the same mean, which is what is logged, from one call as from many."""
+    first, second = ([value for each, value in pairs if each == name] for pairs in (together, apart))
+    return bool(second) and math.isclose(fmean(first), fmean(second), rel_tol=1e-4, abs_tol=1e-9)

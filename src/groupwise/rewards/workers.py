@@ -1,6 +1,7 @@
 """Worker processes for plain rewards. Each is a loky pool of one, so that killing it costs no other call."""
 
 import asyncio
+import multiprocessing
 import os
 import pickle
 import subprocess
@@ -133,6 +134,7 @@ def _pickled(name: str, function: Callable[..., Any]) -> bytes:
 def _load(functions: Mapping[str, bytes]) -> None:
     if hasattr(os, "setsid"):
         os.setsid()  # Ctrl-C is the trainer's to handle, and a group of its own holds its children
+    multiprocessing.set_start_method(None, force=True)  # loky's own would break a reward's use of processes
     _functions.update({name: pickle.loads(data) for name, data in functions.items()})
 
 

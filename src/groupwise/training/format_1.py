@@ -3,7 +3,10 @@
 Format 1 left prompts that were too long out before it shuffled, and holds only a count and a checksum of tokens.
 """
 
+import json
 from collections.abc import Iterable, Mapping
+from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
 from groupwise.data.chat import Chat
@@ -18,22 +21,30 @@ from groupwise.types import Prompt, find_column
 _ROLES_READ_AS_THEY_WERE = ("system", "user", "assistant", "tool")
 
 
-def migrate_place(data: Feed | StoredBatches, saved: Mapping[str, Any]) -> bool:
+def migrate_place(data: Feed | StoredBatches, run: Mapping[str, Any], folder: Path) -> bool:
     """Puts the data at the saved place. Returns whether it is, as far as can be told, the data of that run."""
-    chat = data.encode.chat
+    saved, chat = run["data"], data.encode.chat
     if isinstance(data, StoredBatches):
         data.seek(saved)
-        if data.position == saved:
-            return True
-        changed = next((row for row in data.rows() if _is_read_otherwise(row) or _has_a_special_token(row, chat)), None)
+        has_grown = not data.names and len(data.groups) > saved["size"]  # which no change of reading explains
+        if data.position == saved or has_grown:
+            return data.position == saved
+        rows: Iterable[Row] = data.rows()
+        changed = next((row for row in rows if _is_read_otherwise(row) or _has_a_special_token(row, chat)), None)
     else:
-        checksum, changed = _replay(data, saved)
+        checksum, rows = _replay(data, saved)
         if data.taken != saved["taken"] or (data.size is None) != (saved["size"] is None):
             return False
         if (checksum, data.size) == (saved["checksum"], saved["size"]):
             return True
         if data.size != saved["size"]:
-            changed = next((row for each in data.readers for row in each.one_pass() if _is_read_otherwise(row)), None)
+            rows = [row for each in data.readers for row in each.one_pass()]
+        logged = _logged_prompts(folder / "rollouts.jsonl", run["log_sizes"].get("rollouts.jsonl", 0))
+        known = {_text_of(data.encode.content(row.label, row.cells)[1]) for row in rows} if logged else set()
+        # A TSV file's joined rows are no more, and an environment's prompts never were in the data.
+        if "" not in known and any(_text_of(row.cells["prompt"]) not in known for row in logged if not _has_tabs(row)):
+            return False
+        changed = next((row for row in (*rows, *logged) if _is_read_otherwise(row)), None)
     if changed is not None:
         same_order = data.position["size"] == saved["size"]
         warn(
@@ -44,8 +55,8 @@ def migrate_place(data: Feed | StoredBatches, saved: Mapping[str, Any]) -> bool:
     return changed is not None
 
 
-def _replay(feed: Feed, saved: Mapping[str, Any]) -> tuple[int, Row | None]:
-    """Takes the prompts that the run had. Returns their checksum, and the first whose tokens may have changed."""
+def _replay(feed: Feed, saved: Mapping[str, Any]) -> tuple[int, list[Row]]:
+    """Takes the prompts that the run had. Returns their checksum, and their rows."""
     encode = feed.encode.with_special_tokens_kept()
     if feed.size is None or feed.size != saved["size"]:
         sized = [reader for reader in feed.readers if reader.size]
@@ -62,17 +73,40 @@ def _replay(feed: Feed, saved: Mapping[str, Any]) -> tuple[int, Row | None]:
         was_kept = reader.size is not None and not prompt.pictures  # since it has a place in the order
         return prompt if was_kept or reader.fits(prompt) else None
 
-    checksum, changed = 0, None
+    checksum, rows = 0, []
     for draw in feed.replay(saved["taken"], prompt_of):
         checksum = tokens_checksum([draw.prompt.token_ids], checksum)
-        changed = changed or (draw.row if _is_read_otherwise(draw.row) else None)
-    return checksum, changed
+        rows.append(draw.row)
+    return checksum, rows
+
+
+def _logged_prompts(file: Path, size: int) -> list[Row]:
+    """As their rows had them, up to the checkpoint. The drop-in logs none."""
+    if not size or not file.is_file():
+        return []
+    with file.open("rb") as log:
+        groups = map(json.loads, takewhile(lambda _: log.tell() <= size, log))
+        return [Row(group["source"], {"prompt": group["prompt"]}) for group in groups]
+
+
+def _text_of(prompt: Any) -> str:
+    """Without roles, which may have been renamed since."""
+    return (
+        prompt
+        if isinstance(prompt, str)
+        else "".join(c for each in prompt if isinstance(c := each.get("content"), str))
+    )
+
+
+def _has_tabs(row: Row) -> bool:
+    return any(isinstance(cell, str) and "\t" in cell and "\n" in cell for cell in row.cells.values())
 
 
 def _is_read_otherwise(row: Row) -> bool:
     """Whether it has anything whose reading has changed, apart from special tokens."""
     cells = row.cells
-    if find_column(cells, "tools") or (".tsv," in row.label.lower() and '"' in "".join(cells.values())):
+    has_a_quote = ".tsv," in row.label.lower() and '"' in "".join(cells.values())
+    if find_column(cells, "tools") or has_a_quote or _has_tabs(row):
         return True
     chats: Iterable[Any] = (as_lists(cell) for cell in cells.values() if is_chat(cell))
     return "<image>" in str(cells) or any(

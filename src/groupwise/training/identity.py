@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from groupwise.data.checksums import digest
+from groupwise.data.template import with_dotted_names_as_text
 from groupwise.objective.objective import Objective
 from groupwise.reporting.records import plain
 from groupwise.training.config import TrainConfig
@@ -34,6 +35,8 @@ def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]
     there, here = dict(_options({**theirs, **known})), dict(_options(plain(ours)))
     if there["lr_scheduler_type"] == "constant" and here["steps"] > there["steps"]:
         there["steps"] = here["steps"]
+    if (template := there["prompt_template"]) and with_dotted_names_as_text(template) == here["prompt_template"]:
+        there["prompt_template"] = here["prompt_template"]  # 0.1.0 stored it. The checksums tell if the prompts differ
     # peft adds keys from one release to the next.
     names = [name for name in here | there if (name in here and name in there) or "." not in name]
     changed = [name for name in names if there.get(name) != here.get(name) and name in {*here, *theirs}]

@@ -33,7 +33,7 @@ def skip_ahead(data: Data, checkpoint: Checkpoint, run: Mapping[str, Any]) -> st
     """Puts the data where the checkpoint stood, and says how it differs, if it does. Nothing is sampled."""
     saved = run["data"]
     if checkpoint.format_version == 1:
-        is_the_same = migrate_place(data, saved)
+        is_the_same = migrate_place(data, run, checkpoint.path.parents[1])
     else:
         data.seek(saved)
         is_the_same = data.position == saved
