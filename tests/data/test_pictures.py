@@ -68,9 +68,11 @@ def test_a_mark_in_the_text_says_where_each_picture_goes(mark):
         assert (got.token_ids, got.images) == (want.token_ids, want.images)
 
 
-def test_a_missing_picture_far_down_a_file_is_named_at_the_start():
-    with pytest.raises(GroupwiseError, match="row 301: there is no picture"):
-        first([{"prompt": "a", "image": ""}] * 300 + [{"prompt": "a", "image": "missing.png"}])
+def test_a_bad_picture_far_down_a_file_is_named_at_the_start():
+    good = [{"prompt": "a", "image": ""}] * 299 + [{"prompt": "a", "image": encoded(picture(0))}]
+    for cell, message in (("missing.png", "there is no picture"), (encoded(picture(0))[:200], "a picture is damaged")):
+        with pytest.raises(GroupwiseError, match=f"row 301: {message}"):
+            first([*good, {"prompt": "a", "image": cell}])
 
 
 @pytest.mark.parametrize("cell", [None, "", [], float("nan")], ids=repr)

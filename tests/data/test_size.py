@@ -1,6 +1,7 @@
 """Large data is checked whole and tokenized on demand. Input past a limit is refused in a few words."""
 
 import json
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,6 +10,7 @@ from groupwise.cli.recipe import read_recipe
 from groupwise.data.chat import Chat
 from groupwise.rewards import final_number
 from tests.chats import chat
+from tests.data.reading import feed
 from tests.hostile import FILES
 from tests.tiny import tiny_trainer
 
@@ -24,6 +26,15 @@ def test_rows_are_tokenized_when_they_are_drawn_and_not_again_to_resume(monkeypa
     texts.clear()
     assert len(tiny_trainer(**options).history) == 2
     assert len(texts) < 300
+
+
+def test_an_interruption_while_a_row_is_tokenized_loses_no_prompt(monkeypatch):
+    prompts = feed(FINE[:9])
+    prompts.next_batch(2)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Chat, "encode", Mock(side_effect=KeyboardInterrupt))
+        prompts.next_batch(4)
+    assert [each.content for each in prompts.next_batch(4)] == [row["prompt"] for row in FINE[:4]]
 
 
 @pytest.mark.parametrize(

@@ -89,7 +89,12 @@ class Feed:
 
     def next_batch(self, size: int, after: int = 0) -> list[Prompt]:
         """The same prompts until `consume`, so that an interruption loses none. Fewer only if a stream ran out."""
-        self._waiting.extend(islice(self._draws, max(after + size - len(self._waiting), 0)))
+        try:
+            self._waiting.extend(islice(self._draws, max(after + size - len(self._waiting), 0)))
+        except BaseException:
+            if self.size is not None:  # the generator has ended, which would pass for the end of the data
+                self._waiting, self._draws = [], self._mixed(Reader.fitting)
+            raise
         return [draw.prompt for draw in self._waiting[after : after + size]]
 
     def consume(self, prompts: int) -> None:

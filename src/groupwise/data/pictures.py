@@ -3,8 +3,8 @@
 import os
 import re
 from ast import literal_eval
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from io import BytesIO
 from pathlib import Path
 from typing import Any
@@ -110,22 +110,18 @@ def located(source: str, picture: Any, folder: Path) -> Any:
     return path.absolute()
 
 
+def check_header(source: str, picture: Any) -> None:
+    """Refuses most of what `opened` would, without decoding it."""
+    with _undecoded(source, picture) as image:
+        if image is not picture:
+            image.verify()
+
+
 def opened(source: str, picture: Any) -> Any:
     """Upright, in RGB, and on white where it is transparent."""
     image_module, operations = (optional_package(f"PIL.{name}", "vision") for name in ("Image", "ImageOps"))
-    if not isinstance(picture, Path | bytes | image_module.Image):
-        raise GroupwiseError(f"{source}: a picture must be a path, bytes or a PIL image, not {quoted(picture)}.")
-    file = BytesIO(picture) if isinstance(picture, bytes) else picture
-    try:
-        image = picture if isinstance(picture, image_module.Image) else image_module.open(file)
-        if image.width * image.height > _MAX_PIXELS:
-            raise image_module.DecompressionBombError
-        image = operations.exif_transpose(image)
-    except image_module.DecompressionBombError:
-        raise GroupwiseError(f"{source}: a picture may have {_MAX_PIXELS:,} pixels. Scale this one down.") from None
-    except (OSError, ValueError, SyntaxError) as error:
-        name = picture if isinstance(picture, Path) else "a picture"
-        raise GroupwiseError(f"{source}: {name} is damaged, or in no format that Pillow reads. ({error})") from error
+    with _undecoded(source, picture) as stored:
+        image = operations.exif_transpose(stored)
     if image.mode.startswith("I;16"):  # Pillow would clip it to 8 bits
         image = image.convert("I").point(lambda value: value / 257)
     elif image.mode in ("I", "F"):
@@ -133,6 +129,24 @@ def opened(source: str, picture: Any) -> Any:
     if image.has_transparency_data:
         image = image_module.alpha_composite(image_module.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
+
+
+@contextmanager
+def _undecoded(source: str, picture: Any) -> Iterator[Any]:
+    image_module = optional_package("PIL.Image", "vision")
+    if not isinstance(picture, Path | bytes | image_module.Image):
+        raise GroupwiseError(f"{source}: a picture must be a path, bytes or a PIL image, not {quoted(picture)}.")
+    file = BytesIO(picture) if isinstance(picture, bytes) else picture
+    try:
+        with nullcontext(picture) if isinstance(picture, image_module.Image) else image_module.open(file) as image:
+            if image.width * image.height > _MAX_PIXELS:
+                raise image_module.DecompressionBombError
+            yield image
+    except image_module.DecompressionBombError:
+        raise GroupwiseError(f"{source}: a picture may have {_MAX_PIXELS:,} pixels. Scale this one down.") from None
+    except (OSError, ValueError, SyntaxError) as error:
+        name = picture if isinstance(picture, Path) else "a picture"
+        raise GroupwiseError(f"{source}: {name} is damaged, or in no format that Pillow reads. ({error})") from error
 
 
 def _listed(cell: Any) -> list[Any]:

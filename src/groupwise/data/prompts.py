@@ -67,7 +67,10 @@ class PromptEncoder:
         content, listed = self.content(source, row)[1], self.listed_pictures(source, row)
         self.tools_of(source, row, content)
         messages = [] if self.is_plain(content) else self.messages(source, content)
-        return self.with_pictures(source, messages, listed, folder)[1]
+        shown = self.with_pictures(source, messages, listed, folder)[1]
+        for picture in shown:
+            pictures.check_header(source, picture)
+        return shown
 
     def __call__(self, source: str, row: Mapping[str, Any], folder: Path = Path()) -> Prompt:
         """Pictures are looked for in `folder`, and checked. `seen` then completes a prompt that has any."""
