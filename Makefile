@@ -3,14 +3,25 @@ BIN := .venv/bin
 # Without cached bytecode, every process of the tests would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint
+PYTEST := $(BIN)/pytest
+QUICK := tests/objective tests/data tests/rewards tests/cli/test_recipe.py tests/sampling/test_tools.py \
+	$(addprefix tests/policy/test_,$(addsuffix .py,tree head scoring probe)) \
+	$(addprefix tests/training/test_,$(addsuffix .py,trainer formats data_order held_out conversations refusals)) \
+	tests/compat/trl/test_beside_trl.py
+
+.PHONY: demo test lint check quick-tests
 
 demo: .venv/.installed
 	$(BIN)/groupwise demo
 
 # Most tests are too small to use a second thread, so two processes get one each.
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
+	OMP_NUM_THREADS=1 $(PYTEST) -q -n 2 --dist worksteal -m "not slow"
+
+check: lint quick-tests
+
+quick-tests: .venv/.installed-dev
+	OMP_NUM_THREADS=1 $(PYTEST) -q -n 2 --dist worksteal -m "not slow and not real_model" $(QUICK)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -148,9 +148,9 @@ def test_a_workbook_gives_the_text_that_it_shows(tmp_path):
         book.active["B4"].number_format, book.active["B5"].number_format = "000", "0%"
         book.create_sheet("Notes", 0).append(["Ask me"])
 
-    cells = [7, 0.5, 0.1 + 0.2, True, date(2024, 2, 1), None, "007"]
+    cells = [7, 0.5, 0.1 + 0.2, True, date(2024, 2, 1), None, "007", "a_x000D_\nb"]
     rows = [["Agents"], [], ["prompt", "answer"], *([12, cell] for cell in cells), [None, None]]
-    shown = ["007", "50%", "0.3", "TRUE", "2024-02-01", "", "007"]
+    shown = ["007", "50%", "0.3", "TRUE", "2024-02-01", "", "007", "a\nb"]
     assert values(workbook(tmp_path / "a.xlsx", *rows, change=dress)) == [{"prompt": "12", "answer": a} for a in shown]
 
 

@@ -1,12 +1,15 @@
 """Models that the tree would get wrong are sent to the fallback, with the reason."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 
+from groupwise import GroupwiseWarning
 from groupwise.policy.loading import ModelSource
 from groupwise.policy.policies import PlainPolicy
 from groupwise.policy.probe import choose_policy
-from tests.tiny import tiny_model, tiny_tokenizer
+from tests.tiny import tiny_model, tiny_tokenizer, tiny_trainer
 
 
 def with_an_undeclared_cap():
@@ -49,6 +52,12 @@ def test_falls_back(make, reason):
     assert isinstance(policy, PlainPolicy)
     assert reason in policy.reason
     assert policy.model.config._attn_implementation == "eager"
+
+
+def test_an_exception_in_the_check_gives_a_warning_with_its_cause(monkeypatch):
+    monkeypatch.setattr("groupwise.policy.probe.PrefixTree.of", Mock(side_effect=AttributeError("it has moved")))
+    with pytest.warns(GroupwiseWarning, match="slower than the prefix tree.*AttributeError: it has moved"):
+        tiny_trainer()
 
 
 def test_longrope_is_held_to_the_length_at_which_its_frequencies_are_fixed():

@@ -89,3 +89,9 @@ def test_every_task_pays_a_right_answer_and_no_junk(task):
         assert row["answer"] is None or gym._is_right(right.strip(), row["entry"])  # and not only as the same text
         junk = {"banana", "", "[]", "{}", "None", "-987654", "banana 7 ?!", f"<think>{right}"} - {right}
         assert [text for text in junk if correct(gym, row, text)] == []
+
+
+def test_bold_and_a_full_stop_around_a_marked_answer_are_passed_over():
+    gym = ReasoningGym("spell_backward", test_size=1)
+    (row,) = gym.test
+    assert [correct(gym, row, frame.format(row["answer"])) for frame in ("**Answer: {}**", "Answer: {}.")] == [1, 1]

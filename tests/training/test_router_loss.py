@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 from groupwise import GroupwiseError
 from groupwise.policy.policies import PlainPolicy
 from groupwise.policy.routing import Routers
+from groupwise.training.experts import Experts
 from tests.objective.steps import ALL_PRESETS
 from tests.tiny import Echo, assert_same_gradients, take_gradients, tiny_model, tiny_trainer
 
@@ -95,3 +96,15 @@ def test_every_set_of_experts_has_a_route_of_its_own():
 def test_a_mixture_of_experts_is_not_compiled():
     with pytest.raises(GroupwiseError, match="torch_compile=True cannot take effect"):
         tiny_trainer(tiny_model("mixtral"), torch_compile=True)
+
+
+def test_routers_that_cannot_be_found_are_an_error_and_not_a_loss_of_zero(monkeypatch):
+    monkeypatch.setattr(Routers, "of", lambda _: None)
+    with pytest.raises(GroupwiseError, match="set router_aux_loss_coef to 0"):
+        tiny_trainer(tiny_model("mixtral"))
+    assert "aux_loss" not in tiny_trainer(tiny_model("mixtral"), router_aux_loss_coef=0, steps=1).train()[0]
+
+
+def test_a_coefficient_that_the_models_own_code_never_uses_is_no_router_loss():
+    model = tiny_model("llama4_text", num_local_experts=2, intermediate_size_mlp=48)
+    assert model.config.router_aux_loss_coef and Experts.of(PlainPolicy(model), None) is None

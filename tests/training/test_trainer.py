@@ -3,6 +3,7 @@
 import json
 import math
 import sqlite3
+from importlib.metadata import version
 from statistics import fmean
 
 import pytest
@@ -41,7 +42,7 @@ def test_history_callbacks_and_the_run_folder_agree(tmp_path):
     assert history == seen == read_lines(tmp_path / "metrics.jsonl")
     assert [step["step"] for step in history] == [1, 2, 3]
     run = json.loads((tmp_path / "run.json").read_text())
-    assert (run["format_version"], run["versions"]["torch"]) == (1, torch.__version__)
+    assert (run["format_version"], run["versions"]["torch"]) == (1, version("torch"))
     assert Objective(**run["recipe"]["objective"]) == Objective.preset("dr_grpo", max_completion_length=9)
     assert type(trainer.config)(**run["recipe"]["config"]) == trainer.config
     assert [group["policy_version"] for group in read_lines(tmp_path / "rollouts.jsonl")] == [0, 0, 2, 2]

@@ -7,8 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._functorch import config as autograd_config
-from torch.fx.experimental import _config as shape_config
 
 from groupwise.policy.attention import Attend, Layer
 from groupwise.policy.overrides import overridden
@@ -34,6 +32,10 @@ def compilable(layers: Iterable[nn.Module]) -> list[nn.Module]:
 @contextmanager
 def compiled(layers: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
     """`forward` is `for_scoring` or `for_decoding`."""
+    # Private names: if torch moves them, the start-up trial fails and says so, and the run goes on uncompiled.
+    from torch._functorch import config as autograd_config
+    from torch.fx.experimental import _config as shape_config
+
     with (
         torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS),
         shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # sizes that are equal by chance

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from groupwise.calling import described
 from groupwise.errors import GroupwiseError
 from groupwise.policy.attention import UnsupportedModel
 from groupwise.policy.device import is_out_of_memory
@@ -62,7 +63,7 @@ def _or_why_not(check: Callable[[], Result]) -> Result | str:
     except Exception as error:  # a model that was not written for a packed row can fail in any way
         if is_out_of_memory(error):
             raise
-        return f"it raised {type(error).__name__} on a packed row"
+        return f"on a packed row it raised {described(error)}"
 
 
 def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:

@@ -66,9 +66,13 @@ class Watch:
     """Warns of each fault once. `largest_gap` is what rounding can put between sampler and trainer; None for any."""
 
     def __init__(
-        self, recipe: Mapping[str, Any], largest_gap: float | Literal["by recipe"] | None = "by recipe"
+        self,
+        recipe: Mapping[str, Any],
+        largest_gap: float | Literal["by recipe"] | None = "by recipe",
+        reworded: Callable[[str], str] = str,
     ) -> None:
         self._evidence = Evidence(recipe, _largest_gap(recipe) if isinstance(largest_gap, str) else largest_gap)
+        self._reworded = reworded
         self._read, self._said = 0, set[str]()
 
     def check(self, history: Sequence[Metrics]) -> None:
@@ -79,7 +83,7 @@ class Watch:
         for finding in _causes(_holding(self._evidence)) if _is_due(self._evidence) else ():
             if finding.fault not in self._said:
                 self._said.add(finding.fault)
-                warn(finding.message)
+                warn(self._reworded(finding.message))
 
 
 def _holding(evidence: Evidence) -> dict[str, Finding]:

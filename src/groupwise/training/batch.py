@@ -1,7 +1,7 @@
 """A batch as tensors, and how it is shared out among updates."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,6 +12,20 @@ from groupwise.objective.objective import Objective
 from groupwise.policy.rows import Row
 from groupwise.policy.tree import PrefixTree
 from groupwise.types import Example, Group, Images, Scores
+
+# A checkpoint's keys, which must never change, and the fields that they are read into.
+_STORED = {
+    "group_ids": "group_ids",
+    "trained": "trained",
+    "mask": "mask",
+    "sampling_logps": "sampling_logps",
+    "old_logps": "old_logps",
+    "advantages": "advantages",
+    "turn_ids": "turn_ids",
+    "turn_rewards": "turn_rewards",
+    "routes": "routes",
+    "ref_logps": "ref_logps",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,14 +80,13 @@ class Batch:
         images = {row.images for row in self.rows if row.images}
         rows = [(row.prompt, row.completion, row.chosen, row.images and str(row.images.key)) for row in self.rows]
         by_key = {str(each.key): (each.places, each.inputs) for each in sorted(images, key=lambda each: each.key)}
-        return {each.name: getattr(self, each.name) for each in fields(self)} | {"rows": rows, "images": by_key}
+        return {key: getattr(self, name) for key, name in _STORED.items()} | {"rows": rows, "images": by_key}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Batch":
-        images = {key: Images(int(key), places, inputs) for key, (places, inputs) in state.pop("images").items()}
+        images = {key: Images(int(key), places, inputs) for key, (places, inputs) in state["images"].items()}
         rows = [Row(prompt, completion, chosen, images.get(key)) for prompt, completion, chosen, key in state["rows"]]
-        state["rows"] = rows
-        return cls(**state)
+        return cls(rows, **{name: state[key] for key, name in _STORED.items()})
 
     def live(self, rows: Sequence[int]) -> list[int]:
         return [row for row in rows if self.mask[row].any()]

@@ -23,18 +23,13 @@ def describe(
     precision = str(model.dtype).removeprefix("torch.")
     if policy.bf16:
         precision = f"bfloat16 over {precision} weights"
-    path = "prefix tree"
-    if isinstance(policy, TreePolicy) and policy.speedups:
-        path += f", with {', '.join(policy.speedups)}"
-    if isinstance(policy, PlainPolicy):
-        path = f"plain padded rows and generate, which is slower, because {policy.reason}"
     rows, about_data, about_batch = _sampled(data, config) if isinstance(data, Feed) else _stored(data, config)
     size, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
     parameters = f"{size / 1e6:,.1f}M parameters" + (f" ({trained:,} trained)" if trained < size else "")
     lasts = config.steps_per_generation * config.num_iterations
     lines = [
         f"Model: {task.source.name}, {parameters}, {precision} on {model.device}",
-        f"Path: {path}",
+        path_line(policy),
         f"Data: {about_data}",
         f"Batch: {about_batch}, new every {'step' if lasts == 1 else f'{lasts} steps'} of {config.steps}",
         f"Step: {_counted(round(rows / config.steps_per_generation, 1), 'completion')}, in micro-batches of up to "
@@ -62,6 +57,13 @@ def describe(
             "Note: text prompts go to this chat model as they are. use_chat_template makes them user messages."
         )
     return lines
+
+
+def path_line(policy: Policy) -> str:
+    if isinstance(policy, PlainPolicy):
+        return f"Path: plain padded rows and generate, which is slower, because {policy.reason}"
+    speedups = policy.speedups if isinstance(policy, TreePolicy) else ()
+    return "Path: prefix tree" + f", with {', '.join(speedups)}" * bool(speedups)
 
 
 def resolved_recipe(

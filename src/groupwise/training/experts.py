@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from inspect import getsource
 from typing import NamedTuple
 
 import torch
@@ -31,6 +32,14 @@ class Experts:
     @classmethod
     def of(cls, policy: Policy, coefficient: float | None) -> "Experts | None":
         if (routers := Routers.of(policy.model)) is None:
+            own = getattr(policy.model.config.get_text_config(), "router_aux_loss_coef", None)
+            has_experts = any(name.endswith("experts") for name, _ in policy.model.named_modules())
+            is_wanted = has_experts and (own if coefficient is None else coefficient)
+            if is_wanted and "aux_loss" in getsource(type(policy.model).forward):  # Llama 4 has only the coefficient
+                raise GroupwiseError(
+                    "This model has a router loss, and this release of transformers does not show groupwise its "
+                    "routers. To train without that loss, set router_aux_loss_coef to 0."
+                )
             if coefficient:
                 raise GroupwiseError("This model has no router loss, so router_aux_loss_coef has no effect. Remove it.")
             return None

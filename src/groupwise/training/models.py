@@ -5,11 +5,12 @@ from typing import Any
 
 import torch
 
+from groupwise.errors import warn
 from groupwise.objective.objective import Objective
 from groupwise.policy.adapters import unwrapped
 from groupwise.policy.device import keep_freed_memory
 from groupwise.policy.loading import ModelSource, check_trainable
-from groupwise.policy.policies import Policy
+from groupwise.policy.policies import PlainPolicy, Policy
 from groupwise.policy.products import keep_fewer_kernels
 from groupwise.training.config import TrainConfig
 from groupwise.training.identity import fingerprints, weights_checksum
@@ -48,5 +49,8 @@ def loaded_models(
         reference = checked_policy(unwrapped(loaded), task, shows_pictures=True)
     elif objective.beta > 0:
         reference = frozen_copy(policy)
+    for name, each in (("The model", policy), ("ref_model", other and reference)):
+        if isinstance(each, PlainPolicy):
+            warn(f"{name} runs on padded rows, which is slower than the prefix tree, because {each.reason}.")
     spread = Sharded(model, policy, ranks, reference) if config.fsdp else Replicated(model, policy, ranks)
     return spread, reference, start

@@ -24,6 +24,20 @@ class Pending:
     logged: Metrics  # by the rewards
     supervised: bool
 
+    def state(self) -> dict[str, Any]:
+        return {
+            "batch": self.batch.state(),
+            "updates": self.updates,
+            "metrics": self.metrics,
+            "logged": self.logged,
+            "supervised": self.supervised,
+        }
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> "Pending":
+        batch = Batch.from_state(state["batch"])
+        return cls(batch, state["updates"], state["metrics"], state["logged"], state["supervised"])
+
 
 @dataclass(slots=True)
 class Position:
@@ -34,17 +48,12 @@ class Position:
     random: dict[str, Any] | None = None  # this rank's, from before the work that is under way
 
     def state(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"step": self.step, "tokens": self.tokens, "unlogged": self.unlogged, "pending": None}
-        if (pending := self.pending) is not None:
-            state["pending"] = {name: getattr(pending, name) for name in Pending.__slots__}
-            state["pending"]["batch"] = pending.batch.state()
-        return state
+        pending = self.pending and self.pending.state()
+        return {"step": self.step, "tokens": self.tokens, "unlogged": self.unlogged, "pending": pending}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Position":
-        pending = state["pending"] and Pending(
-            **state["pending"] | {"batch": Batch.from_state(state["pending"]["batch"])}
-        )
+        pending = state["pending"] and Pending.from_state(state["pending"])
         return cls(state["step"], state["tokens"], pending, state["unlogged"])
 
 

@@ -56,7 +56,8 @@ class Snapshots:
         learner.optimizer.restore(partial(checkpoint.read, "optimizer"))
         for part, weights in self._weights().items():
             checkpoint.read(part, weights)
-        vars(learner.controller).update(run["entropy"])
+        learner.controller.coefficient = run["entropy"]["coefficient"]
+        learner.controller.last_entropy = run["entropy"]["last_entropy"]
         if len(run["random"]) == ranks.size:
             position.random = run["random"][ranks.rank]
         changed = [name for name, value in self._machine().items() if run["machine"].get(name, value) != value]
@@ -103,6 +104,7 @@ class Snapshots:
             "number of threads": torch.get_num_threads(),
             "torch version": str(torch.__version__),
             "speed-ups": [str(each) for each in policy.speedups] if isinstance(policy, TreePolicy) else [],
+            "path": "prefix tree" if isinstance(policy, TreePolicy) else "fallback",
             "bf16": policy.bf16,
             "fsdp": config.fsdp,
             "gradient_checkpointing": config.gradient_checkpointing,

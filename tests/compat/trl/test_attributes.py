@@ -7,7 +7,7 @@ from datasets import Dataset
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
 from tests.chats import chat
 from tests.compat.trl.sides import both_write, call, chat_tokenizer, ours, spread, theirs, trainer_of
-from tests.tiny import tiny_trainer
+from tests.tiny import tiny_model, tiny_tokenizer, tiny_trainer
 
 COMPARED_BY_VALUE = (bool, int, float, str, list, dict, type(None))
 
@@ -91,3 +91,12 @@ def test_a_sequence_level_ratio_under_a_mean_over_tokens_gets_a_warning(tiny, re
         trainer_of(ours, tiny, importance_sampling_level="sequence")
     with pytest.warns(GroupwiseWarning, match="aggregation='sequence_mean'"):
         tiny_trainer(objective=Objective.preset("dapo", importance_sampling_level="sequence"))
+
+
+def test_the_drop_in_says_which_path_it_takes_and_what_goes_wrong(tiny, capsys):
+    trainer = trainer_of(ours, tiny, lambda completions, **_: [0.0] * len(completions))
+    assert "Path: prefix tree" in capsys.readouterr().err
+    with pytest.warns(GroupwiseWarning, match="gave 0 to every completion"):
+        trainer.train()
+    with pytest.warns(GroupwiseWarning, match="slower than the prefix tree, because it has conv layers"):
+        trainer_of(ours, tiny_model("lfm2"), processing_class=tiny_tokenizer())

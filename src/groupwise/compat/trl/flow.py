@@ -22,6 +22,7 @@ class Flow:
         self._trainer, self._run, self._args = trainer, run, trainer.args
         self._window, self._losses = logs.Window(), list[float]()
         self._new_batch: Collected | None = None
+        self._watch, self._history = run.watch(), list[dict[str, float]]()
         state = TrainerState()
         if resume_from_checkpoint:
             state = checkpoints.restore(trainer, run, resume_from_checkpoint)
@@ -79,6 +80,8 @@ class Flow:
         metrics = run.stepper.position.unlogged or {}
         self._state.global_step = run.stepper.position.step
         self._losses.append(metrics["loss"])
+        self._history.append(dict(metrics))
+        self._watch.check(self._history)
         if "entropy_coef" in metrics:
             metrics["entropy_coef"] = run.learner.controller.coefficient  # as the step has left it
         self._window.add(logs.about_loss(metrics, run.objective))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import asdict, replace
 from itertools import islice
 from statistics import fmean
 from typing import Any
@@ -13,18 +13,21 @@ from groupwise.compat.trl.episodes import Environments, Stage
 from groupwise.compat.trl.playing import TrlPlayer
 from groupwise.compat.trl.rows import TrainingRows, checked_dataset, held_out_rows
 from groupwise.compat.trl.scoring import TrlScorer, environment_reward
-from groupwise.compat.trl.settings import Shape, objective_of, train_config
+from groupwise.compat.trl.settings import Shape, in_trls_words, objective_of, train_config
 from groupwise.data.masking import rollout_example
 from groupwise.errors import GroupwiseError
 from groupwise.objective.advantages import compute_advantages
 from groupwise.policy.budget import TokenBudget
 from groupwise.policy.loading import ModelSource
+from groupwise.reporting.diagnosis import Watch
 from groupwise.reporting.progress import Progress
 from groupwise.sampling.tools import Toolbox
 from groupwise.training.batch import Batch
+from groupwise.training.description import path_line
 from groupwise.training.evaluation import warn_of_long_prompts
 from groupwise.training.held_out import with_failures_scored
 from groupwise.training.learner import Learner
+from groupwise.training.mismatch import largest_gap
 from groupwise.training.models import loaded_models
 from groupwise.training.optimizer import Optimizer
 from groupwise.training.position import Metrics, random_state_kept
@@ -79,6 +82,7 @@ class Run:
         self.spread, self.reference, self.start = loaded_models(
             self._task, None, self.device, self.ranks, self.objective, self.config, shows_pictures, say
         )
+        say([path_line(self.spread.policy)])
         self._budget = TokenBudget(self.spread.policy, None, 1)
 
     def follow(self, args: Any, dataset: Any) -> None:
@@ -102,6 +106,20 @@ class Run:
         batches = SampledBatches(self.player, self.feed, self.objective.reward_weights)
         self.stepper = Stepper(self.config, self.objective, batches, self.learner)
         self.snapshots = Snapshots(self.spread, self.learner, self._budget, self.config, self.feed, self.start, True)
+
+    def watch(self) -> Watch:
+        """The diagnosis of a run that begins now, in TRL's names for the options."""
+        rates = {
+            "learning_rate": self._args.learning_rate,
+            "warmup_steps": self._args.get_warmup_steps(self.config.steps),
+        }
+        recipe = {
+            "config": asdict(self.config) | rates,
+            "objective": self.objective.options,
+            "rewards": self.scorer.names,
+        }
+        gap = largest_gap(self.spread.policy, self._server, self.config) if self._rollout_func is None else None
+        return Watch(recipe, gap, in_trls_words)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:

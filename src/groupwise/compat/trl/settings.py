@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Sized
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,13 @@ _FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")
 _WITHOUT_EFFECT_ON_DRAWS = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation", "disable_compile")
 _NOT_ONE_PLAIN_STEP = ("layerwise", "lomo", "schedule_free")
 _FOREVER = 10**6
+_TRLS_WORDS = {
+    "max_new_tokens": "max_completion_length",
+    " or max_turn_tokens": "",
+    "group_size": "num_generations",
+    "sampler_correction_mode": "vllm_importance_sampling_mode",
+    "the objective's ": "",
+}
 
 
 @dataclass(frozen=True)
@@ -95,6 +103,10 @@ def train_config(args: Any, shape: Shape, *, episodic: bool) -> TrainConfig:
         progress=False,
         **options,
     )
+
+
+def in_trls_words(message: str) -> str:
+    return re.sub("|".join(_TRLS_WORDS), lambda match: _TRLS_WORDS[match[0]], message)
 
 
 def splits_special_tokens(args: Any) -> bool:
