@@ -79,3 +79,10 @@ def test_a_mistake_names_its_fix(make, message):
 def test_a_data_frame_gives_its_rows():
     frame = pandas.DataFrame({"prompt": ["a"], "answer": ["007"]})
     assert list(read_rows(frame)) == [("data, row 1", {"prompt": "a", "answer": "007"})]
+
+
+def test_a_subclass_of_source_is_mixed_like_one():
+    class Mine(Source):
+        pass
+
+    assert contents(feed([Mine(rows("a", 1)), Mine(rows("b", 1))]).next_batch(2)) == ["a0", "b0"]

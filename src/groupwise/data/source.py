@@ -108,7 +108,7 @@ class Source:
 
 
 def sources_of(data: Any) -> list[Source]:
-    if isinstance(data, list | tuple) and Source in map(type, data):
+    if isinstance(data, list | tuple) and any(isinstance(each, Source) for each in data):
         return [each if isinstance(each, Source) else Source(each) for each in data]
     if isinstance(data, list | tuple) and data and all(_is_file(each) for each in data):
         return [Source(each) for each in data]
