@@ -195,6 +195,11 @@ def cells_of(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
     return [find_field(row, name) for row in rows]
 
 
+def as_scalar(value: Any) -> Any:
+    """A NumPy or torch scalar as Python's own. Any other value is left as it is."""
+    return value.item() if getattr(value, "shape", None) == () else value
+
+
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))

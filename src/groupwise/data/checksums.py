@@ -13,6 +13,7 @@ from pathlib import Path, PurePath
 from typing import Any
 from zlib import crc32
 
+from groupwise.data.pictures import PICTURE_COLUMNS
 from groupwise.data.rows import Chunk, Row
 from groupwise.types import Prompt, cells_of
 
@@ -52,7 +53,7 @@ class Checksums:
         parts = [("prompts", cells_of(rows, name), number) for number, name in enumerate(self._fields)]
         for column in dict.fromkeys(chain.from_iterable(rows)):
             name = str(column).strip().lower()
-            is_shown = self._shows_pictures and name in ("image", "images")
+            is_shown = self._shows_pictures and name in PICTURE_COLUMNS
             if name not in prompt_fields and (is_shown or name in ("tools", "system") or self._is_read(column)):
                 parts.append(("pictures" if is_shown else f"column {name!r}", [row.get(column) for row in rows], 0))
         for name, values, number in parts:

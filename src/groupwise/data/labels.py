@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from groupwise.types import as_scalar
+
 TRUTH_WORDS = {"true": True, "false": False, "yes": True, "no": False}
 
 _OF_A_SCORE = {
@@ -13,21 +15,8 @@ _OF_A_SCORE = {
     *("pass", "passed", "success", "solved", "accepted", "good", "valid", "right", "helpful", "liked", "outcome"),
 }
 _VERDICTS = {
-    *(
-        "good",
-        "bad",
-        "correct",
-        "incorrect",
-        "right",
-        "wrong",
-        "pass",
-        "fail",
-        "passed",
-        "failed",
-        "success",
-        "failure",
-    ),
-    *("up", "down", "chosen", "accepted", "rejected"),
+    *("good", "bad", "correct", "incorrect", "right", "wrong", "up", "down", "chosen", "accepted", "rejected"),
+    *("pass", "fail", "passed", "failed", "success", "failure"),
 }
 _NOT_LABELS = ("prompt", "completion", "messages", "input_ids", "group")
 _OF_AN_ID_OR_LENGTH = {"id", "idx", "index", "len", "length", "token", "count", "time"}
@@ -53,7 +42,7 @@ def differing(rows: Iterable[Labels]) -> Iterator[str]:
 
 def _labels(row: Mapping[str, Any], parent: str) -> Iterator[tuple[str, Hashable]]:
     for key, cell in row.items():
-        name, value = f"{parent}{key}", cell.item() if getattr(cell, "shape", None) == () else cell
+        name, value = f"{parent}{key}", as_scalar(cell)
         if str(key).lower() in _NOT_LABELS:
             continue
         word = value.strip().lower() if isinstance(value, str) else None

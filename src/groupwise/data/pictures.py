@@ -14,13 +14,13 @@ from groupwise.errors import GroupwiseError, optional_package, quoted
 from groupwise.special_tokens import Authored
 from groupwise.types import Message, find_column
 
-_COLUMNS = ("image", "images")
+PICTURE_COLUMNS = ("image", "images")
 _SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
 _MAX_PIXELS = 80_000_000
 
 
 def in_columns(source: str, row: Mapping[str, Any]) -> list[Any]:
-    found = [_listed(row[column]) for name in _COLUMNS if (column := find_column(row, name)) is not None]
+    found = [_listed(row[column]) for name in PICTURE_COLUMNS if (column := find_column(row, name)) is not None]
     if len(filled := [pictures for pictures in found if pictures]) > 1:
         raise GroupwiseError(f"{source} has pictures in both 'image' and 'images'. Keep one column.")
     return filled[0] if filled else []
@@ -40,7 +40,7 @@ def looks_like_one(value: Any) -> bool:
 
 def unseen_columns(row: Mapping[str, Any], *, by_a_vision_model: bool) -> list[str]:
     """Those that seem to hold a picture which the model is not shown."""
-    named = [column for name in _COLUMNS if (column := find_column(row, name)) is not None]
+    named = [column for name in PICTURE_COLUMNS if (column := find_column(row, name)) is not None]
     if by_a_vision_model and named:
         return []
 

@@ -15,12 +15,13 @@ from typing import Any, Protocol
 from groupwise.data.chat import MAX_CHARACTERS
 from groupwise.data.checksums import Checksums
 from groupwise.data.messages import as_chat
+from groupwise.data.pictures import PICTURE_COLUMNS
 from groupwise.data.prompts import PromptEncoder
 from groupwise.data.rows import Chunk
 from groupwise.types import Prompt, cells_of, find_column
 
 _FIRST_ROWS = 256
-_LOOKED_INTO = ("image", "images", "tools")  # columns whose every cell is checked
+_LOOKED_INTO = (*PICTURE_COLUMNS, "tools")  # columns whose every cell is checked
 _INTRICATE = "parts or calls"  # the kind of a message that is more than text
 
 

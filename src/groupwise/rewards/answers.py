@@ -21,6 +21,7 @@ ALTERNATIVE = r"(?:or|maybe|perhaps|possibly|alternatively|and/or)"
 _AROUND_THE_ANSWER = re.compile(r"<\|(?:return|end|START_RESPONSE|END_RESPONSE|(?:begin|end)_of_solution)\|>|<turn\|>")
 _TAGGED = re.compile(r"<(answer|solution|final_answer)>((?:(?!<\1>).)*?)</\1>", re.IGNORECASE | re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${}]+))")
+_BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]")
 _ANSWER_LINE = re.compile(
     r"(?:^[ #*_>]{0,12}|(?<=[.!?] )[*_]{0,2}|\b(?=final ))(?:final )?answer[*_]{0,2} ?[:\N{FULLWIDTH COLON}][*_]{0,2}"
     r"|^ {0,3}[#*]{1,6} ?(?:final )?answer\*{0,2} *$",
@@ -121,7 +122,7 @@ def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
     while match := _BOX.search(text, end):
         depth, end, content = 1, match.end(), match[1]
         while content is None:
-            if (brace := re.compile(r"\\.|[{}]").search(text, end)) is None:
+            if (brace := _BRACE_OR_ESCAPE.search(text, end)) is None:
                 end, content = len(text), ""
                 break
             depth, end = depth + {"{": 1, "}": -1}.get(brace[0], 0), brace.end()

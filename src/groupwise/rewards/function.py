@@ -13,7 +13,7 @@ from groupwise.calling import own_copy
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.calls import Call, Outcome
 from groupwise.rewards.gold import worth_trying
-from groupwise.types import MISSING, Prompt, Rollout, cells_of, find_column, find_field
+from groupwise.types import MISSING, Prompt, Rollout, as_scalar, cells_of, find_column, find_field
 
 Pair = tuple[Prompt, Rollout]
 Factory = TypeVar("Factory")
@@ -173,7 +173,7 @@ class RewardFunction:
             )
         records = [each if isinstance(each, Mapping) and "score" in each else {"score": each} for each in results]
         for key in dict.fromkeys(key for record in records for key in record if key != "score"):
-            values = [_scalar(record.get(key)) for record in records]
+            values = [as_scalar(record.get(key)) for record in records]
             outcome.extras[f"{self.name}/{key}"] = own_copy(values)
             outcome.metrics += [
                 (f"rewards/{self.name}/{key}", float(v)) for v in values if isinstance(v, Real) and v == v
@@ -214,7 +214,7 @@ class RewardFunction:
         return name in self._named or (self._takes_everything and name not in self._bound)
 
     def _score(self, result: Any) -> float | None:
-        value = _scalar(result)
+        value = as_scalar(result)
         if value is None:
             return None
         if not isinstance(value, Real | Decimal) or math.isinf(value):
@@ -241,7 +241,3 @@ def _as_list(returned: Any) -> Any:
         }
         return [dict(zip(lists, values, strict=True)) for values in zip(*lists.values(), strict=True)]
     return returned.tolist() if hasattr(returned, "tolist") else returned
-
-
-def _scalar(value: Any) -> Any:
-    return value.item() if getattr(value, "shape", None) == () else value

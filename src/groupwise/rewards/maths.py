@@ -96,9 +96,8 @@ def _equal(gold: str, given: str) -> bool:
     if None not in numbers and "%" not in gold + given:
         return numbers[0] == numbers[1]
     math_verify = optional_package("math_verify", "math")
-    logging.getLogger("math_verify").setLevel(
-        logging.ERROR
-    )  # on a time-out it prints the model's text, escapes and all
+    # On a time-out it prints the model's text, escapes and all.
+    logging.getLogger("math_verify").setLevel(logging.ERROR)
     # Its time limit is a signal, which only the main thread can have.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
     usual = math_verify.LatexExtractionConfig()

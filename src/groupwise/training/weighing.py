@@ -13,9 +13,9 @@ from groupwise.types import ENVIRONMENT, Scores
 
 def weighed_scores(scores: Scores, group_ids: Sequence[int], reward_weights: Sequence[float] | None) -> Advantages:
     """The total rewards that the update sees, and their metrics. A reward's own metrics cover only what it scored."""
-    names = list(scores.by_reward)
-    weighed = compute_advantages(scores.rows(), group_ids, names=names, reward_weights=reward_weights)
-    if (rows := scores.neutral_rows(group_ids)) == scores.rows():
+    names, given = list(scores.by_reward), scores.rows()
+    weighed = compute_advantages(given, group_ids, names=names, reward_weights=reward_weights)
+    if (rows := scores.neutral_rows(group_ids)) == given:
         return weighed
     neutral = compute_advantages(rows, group_ids, reward_weights=reward_weights)
     return Advantages(neutral.advantages, weighed.metrics | neutral.metrics, neutral.rewards)

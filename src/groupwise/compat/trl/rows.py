@@ -14,7 +14,7 @@ from groupwise.errors import GroupwiseError, unknown_name, warn
 from groupwise.types import Prompt
 
 _NO_PROMPT = [{"role": "user", "content": ""}]
-_USED_COLUMNS = ("prompt", "image", "images")
+_USED_COLUMNS = ("prompt", *pictures.PICTURE_COLUMNS)
 
 
 class Row(dict[str, Any]):

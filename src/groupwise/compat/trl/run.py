@@ -15,6 +15,7 @@ from groupwise.compat.trl.rows import TrainingRows, checked_dataset, held_out_ro
 from groupwise.compat.trl.scoring import TrlScorer, environment_reward
 from groupwise.compat.trl.settings import Shape, in_trls_words, objective_of, train_config
 from groupwise.data.masking import rollout_example
+from groupwise.data.pictures import PICTURE_COLUMNS
 from groupwise.errors import GroupwiseError
 from groupwise.objective.advantages import compute_advantages
 from groupwise.policy.budget import TokenBudget
@@ -77,7 +78,7 @@ class Run:
         shows_pictures = source.processor is not None
         if self.shape.prompts_per_epoch is not None:  # a stream is left unread, since it may be read only once
             first = self._feed().first
-            shows_pictures &= bool(first.pictures or first.columns.keys() & {"image", "images"})
+            shows_pictures &= bool(first.pictures or first.columns.keys() & PICTURE_COLUMNS)
         say = Progress(self.config.steps, shown=self.ranks.leads).say
         self.spread, self.reference, self.start = loaded_models(
             self._task, None, self.device, self.ranks, self.objective, self.config, shows_pictures, say
