@@ -167,6 +167,8 @@ def gathers_and_saved_adapter(folder):
         trainer = tiny_trainer(fsdp=True, max_new_tokens=max_new_tokens, stop_token_ids=(), peft_config=LORA, steps=1)
         with torch.profiler.profile() as profile:
             trainer.train()
+        # Under gloo, this one can corrupt the heap.
+        assert not any("_c10d_functional::all_gather" in event.name for event in profile.events())
         return trainer, sum("gloo:all_gather" in event.name for event in profile.events())
 
     (_, few_tokens), (trainer, many_tokens) = gathers(2), gathers(12)

@@ -1,5 +1,6 @@
 """A model's parameters shared out among ranks by FSDP2, and a plain twin of it for whatever needs them whole."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
@@ -43,7 +44,19 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def gathered(tensor: Any) -> Tensor:
-    return tensor.full_tensor() if is_sharded(tensor) else tensor
+    """Returns the whole of a tensor that FSDP has split by rows, or the total of one that each rank has a term of."""
+    if not is_sharded(tensor):
+        return tensor
+    if not tensor.placements[0].is_shard():
+        return tensor.full_tensor()
+    # `full_tensor` would use gloo's coalesced all-gather. Its two threads record a finished call's name without a
+    # lock, and a name that long lives on the heap, which they then corrupt now and then (torch 2.13).
+    own, mesh = tensor.to_local(), tensor.device_mesh
+    padded = own.new_zeros(math.ceil(len(tensor) / mesh.size()), *tensor.shape[1:])
+    padded[: len(own)] = own
+    whole = own.new_empty(mesh.size() * len(padded), *tensor.shape[1:])
+    torch.distributed.all_gather(list(whole.split(len(padded))), padded, mesh.get_group())
+    return whole[: len(tensor)]
 
 
 def hollow_copy(holder: Held, model: nn.Module) -> Held:
