@@ -15,12 +15,12 @@ from unittest.mock import patch
 import torch
 from torch import Tensor, nn
 
-from groupwise.policy.backbone import Backbone
-from groupwise.policy.decoding import TreeDecoding
-from groupwise.policy.head import Head
-from groupwise.policy.joined import sibling_linears
-from groupwise.policy.products import onednn_linear, packed_copy, plain_linears
-from groupwise.policy.tree import PrefixTree
+from groupwise.engine.model_runner import ModelRunner
+from groupwise.model.backbone import Backbone
+from groupwise.model.kernels.fused_linear import sibling_linears
+from groupwise.model.kernels.linear import onednn_linear, packed_copy, plain_linears
+from groupwise.model.lm_head import Head
+from groupwise.model.prefix_tree import PrefixTree
 
 _HEAD_ROWS = 512  # the head's logits are made in pieces here too
 _BLOCK = 128  # of queries in a tree
@@ -56,7 +56,7 @@ class Passes:
             before(Head, "score", self._note_scores),
             before(Head, "logits", lambda _, hidden: self._products.append(("head", len(hidden), False))),
             before(Backbone, "tree_attention", self._note_tree),
-            before(TreeDecoding, "advance", self._note_decoding),
+            before(ModelRunner, "advance", self._note_decoding),
         ):
             yield
 
@@ -68,7 +68,7 @@ class Passes:
         times = len(tree) / _BLOCK * (3 if torch.is_grad_enabled() else 1)
         self._attention.append(_Attention(1, _BLOCK, int(tree.positions.float().mean()) + 1, times))
 
-    def _note_decoding(self, decoding: TreeDecoding, parents: list[int], runs: list[tuple[int, ...]]) -> None:
+    def _note_decoding(self, decoding: ModelRunner, parents: list[int], runs: list[tuple[int, ...]]) -> None:
         branches = [decoding._branches[parent] for parent, run in zip(parents, runs, strict=True) for _ in run]
         self._products.append(("layers", len(branches), False))
         members = Counter(branch.prompt for branch in branches)

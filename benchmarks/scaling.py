@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from groupwise import Objective
-from groupwise.policy.device import peak_memory
+from groupwise.runtime.device import peak_memory
 from tests.processes import on_ranks
 from tests.tiny import tiny_model, tiny_trainer
 

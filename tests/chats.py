@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from groupwise import TrainConfig, Trainer
-from groupwise.sampling import generate_engine, tree_engine
+from groupwise.engine import hf_generate, scheduler
 from tests.tiny import SMOLLM, tiny_model
 
 _PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
@@ -101,12 +101,12 @@ def follow_scripts(monkeypatch, *scripts):
         return turn if isinstance(turn, list) else _stock().encode(turn + "<|im_end|>")
 
     def extend(branches, logits, *_):
-        for drafts, logps in zip(branches, logits.log_softmax(-1), strict=True):
-            for draft in drafts:
-                if draft not in left:
-                    left[draft] = iter([token for turn in next(waiting) for token in ids(turn)])
-                token = next(left[draft])
-                draft.append(token, logps[token].item())
+        for requests, logps in zip(branches, logits.log_softmax(-1), strict=True):
+            for request in requests:
+                if request not in left:
+                    left[request] = iter([token for turn in next(waiting) for token in ids(turn)])
+                token = next(left[request])
+                request.append(token, logps[token].item())
 
-    for engine in (tree_engine, generate_engine):
+    for engine in (scheduler, hf_generate):
         monkeypatch.setattr(engine, "extend", extend)

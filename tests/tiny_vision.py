@@ -7,7 +7,7 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from groupwise.policy.processors import without_video
+from groupwise.model.loading import without_video
 from tests.tiny import BOS, EOS, VOCABULARY, tiny_tokenizer, tiny_trainer
 
 _TEXT = {

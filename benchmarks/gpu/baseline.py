@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy, pad
 from transformers import PreTrainedModel
 
 from benchmarks.gpu.cases import Case, Step, clock
-from groupwise.policy.device import is_out_of_memory
+from groupwise.runtime.device import is_out_of_memory
 
 
 def run(case: Case, device: torch.device, steps: int) -> list[Step]:

@@ -14,9 +14,9 @@ from transformers import PreTrainedTokenizerFast
 import groupwise as gw
 from benchmarks.gpu.cases import WORDS, Case, Step
 from benchmarks.workloads import hashed
-from groupwise.sampling.draft import Draft, StopRule
-from groupwise.sampling.settings import SamplingSettings
-from groupwise.sampling.tree_engine import TreeEngine
+from groupwise.engine.request import Request, StopRule
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.engine.scheduler import TreeEngine
 
 
 def run(case: Case, device: torch.device, steps: int) -> list[Step]:
@@ -25,10 +25,10 @@ def run(case: Case, device: torch.device, steps: int) -> list[Step]:
     tokenizer, complete = PreTrainedTokenizerFast(tokenizer_object=words), TreeEngine.__call__
 
     def with_forced_lengths(
-        engine: TreeEngine, groups: Sequence[list[Draft]], settings: SamplingSettings, *more: Any
+        engine: TreeEngine, groups: Sequence[list[Request]], settings: SamplingParams, *more: Any
     ) -> None:
-        for draft, length in zip((draft for group in groups for draft in group), case.lengths(), strict=True):
-            draft.stop = StopRule(replace(settings, max_new_tokens=length), set(), tokenizer)
+        for request, length in zip((request for group in groups for request in group), case.lengths(), strict=True):
+            request.stop = StopRule(replace(settings, max_new_tokens=length), set(), tokenizer)
         complete(engine, groups, settings, *more)
 
     sizes = {"prompts_per_batch": case.prompts, "group_size": case.group_size, "max_new_tokens": case.longest}

@@ -8,17 +8,17 @@ from groupwise.version import __version__
 
 if TYPE_CHECKING:
     from groupwise.audit.check import check_loss
-    from groupwise.data.masks import masked_tokens
+    from groupwise.config import TrainConfig
+    from groupwise.data.masking import masked_tokens
     from groupwise.data.source import Source
+    from groupwise.envs.open_env import OpenEnv
+    from groupwise.envs.tools import EndEpisode
     from groupwise.objective.advantages import compute_advantages
     from groupwise.objective.estimators import register_advantage
     from groupwise.objective.objective import Objective
     from groupwise.objective.surrogates import register_surrogate
     from groupwise.rewards.gym import ReasoningGym
-    from groupwise.sampling.open_env import OpenEnv
-    from groupwise.sampling.tools import EndEpisode
-    from groupwise.training.config import TrainConfig
-    from groupwise.training.trainer import Trainer
+    from groupwise.trainer.trainer import Trainer
 
 __all__ = [
     "EndEpisode",
@@ -40,16 +40,16 @@ __all__ = [
 
 # Imported on first use: the objective alone loads no transformers, and `groupwise --help` no torch.
 _HOMES = {
-    "EndEpisode": "sampling.tools",
+    "EndEpisode": "envs.tools",
     "Objective": "objective.objective",
-    "OpenEnv": "sampling.open_env",
+    "OpenEnv": "envs.open_env",
     "ReasoningGym": "rewards.gym",
     "Source": "data.source",
-    "TrainConfig": "training.config",
-    "Trainer": "training.trainer",
+    "TrainConfig": "config",
+    "Trainer": "trainer.trainer",
     "check_loss": "audit.check",
     "compute_advantages": "objective.advantages",
-    "masked_tokens": "data.masks",
+    "masked_tokens": "data.masking",
     "register_advantage": "objective.estimators",
     "register_surrogate": "objective.surrogates",
 }

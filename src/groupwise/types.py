@@ -8,7 +8,7 @@ They hold facts, written once. Masks, advantages and metrics are derived from th
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from statistics import mean
@@ -17,6 +17,7 @@ from typing import Any, Literal
 from groupwise.errors import GroupwiseError
 
 Message = Mapping[str, Any]
+Metrics = dict[str, float]
 Span = tuple[int, int]  # start and stop
 FinishReason = Literal["stop", "length", "turns", "timeout", "error"]  # the last three only for episodes
 ToolOutcome = tuple[str, str | None]  # the tool's name, and what it raised
@@ -71,7 +72,7 @@ class Rollout:
     policy_version: int  # optimizer steps taken before it was sampled, or before its first token was
     turns: tuple[Turn, ...] = ()  # only for an episode
     messages: tuple[Message, ...] = ()  # an episode's turns and the replies to them
-    routes: tuple[bytes, ...] = ()  # of a mixture of experts, for each token that it wrote: see policy/routing.py
+    routes: tuple[bytes, ...] = ()  # of a mixture of experts, for each token that it wrote: see model/moe.py
     versions: tuple[int, ...] = ()  # of each token that it wrote, if a server's weights could change on the way
     error: str | None = None  # why an episode failed
 
@@ -203,3 +204,16 @@ def as_scalar(value: Any) -> Any:
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
+
+
+@dataclass(frozen=True, slots=True)
+class Collected:
+    """A batch, sampled or stored."""
+
+    examples: list[Example]
+    group_ids: list[int]
+    scores: Scores  # with no reward at all, the batch is supervised
+    tokens: int
+    consume: Callable[[], dict[str, float]]  # moves the data on, and returns the batch's metrics
+    groups: Sequence[Group] = ()  # if it was sampled
+    times: dict[str, float] = field(default_factory=dict)

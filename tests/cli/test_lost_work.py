@@ -15,10 +15,10 @@ from typer.testing import CliRunner
 from groupwise import GroupwiseError, GroupwiseWarning
 from groupwise.cli import train as train_command
 from groupwise.cli.main import app
+from tests.checkpoint.test_checkpoints import contents
 from tests.processes import command, exit_codes, started, wait_until
 from tests.runs import read_lines, write_project
 from tests.tiny import tiny_model, weights
-from tests.training.test_checkpoints import contents
 
 RECIPE = """\
 model: tiny
@@ -116,7 +116,7 @@ def test_without_checkpoints_a_disk_that_is_too_small_is_refused_at_the_start(mo
 def test_the_only_copy_goes_to_the_temporary_folder_if_the_disk_fills(monkeypatch, flags):
     Path("temporary").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(Path("temporary").absolute()))
-    monkeypatch.setattr("groupwise.training.checkpoint.Checkpoint.write", lambda *_: disk_is_full())
+    monkeypatch.setattr("groupwise.checkpoint.format.Checkpoint.write", lambda *_: disk_is_full())
     before_each_save(monkeypatch, lambda folder: "run" in folder.parts and disk_is_full())
     with pytest.raises(GroupwiseError, match="No space left on device. It is in .*temporary/groupwise-model"):
         train(flags)

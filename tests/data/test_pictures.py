@@ -8,12 +8,12 @@ import pytest
 from PIL import Image
 
 from groupwise import GroupwiseError
+from groupwise.data.image_inputs import ImageEncoder
 from groupwise.data.prompts import PromptEncoder
-from groupwise.data.sight import Sight
 from tests.data.reading import feed
+from tests.rollout.test_conversations import stored
 from tests.tiny import Echo, tiny_trainer, vowels
 from tests.tiny_vision import FIRST, VISION, own_inputs, picture
-from tests.training.test_conversations import stored
 
 PROCESSOR = VISION["qwen2_5_vl"]()[1]
 PROCESSOR.tokenizer.chat_template = PROCESSOR.chat_template
@@ -21,7 +21,7 @@ TEXT = {"type": "text", "text": "say:"}
 
 
 def first(data):
-    encode = PromptEncoder(PROCESSOR.tokenizer, sight=Sight(PROCESSOR, [FIRST]))
+    encode = PromptEncoder(PROCESSOR.tokenizer, image_encoder=ImageEncoder(PROCESSOR, [FIRST]))
     return feed(data, encode).first
 
 

@@ -75,7 +75,7 @@ def test_json_is_read_the_same_wherever_a_block_of_its_text_ends(tmp_path, monke
     whole = {"lines": "\n".join(map(json.dumps, rows)), "list": json.dumps(rows, indent=1)}
     (tmp_path / "a.json").write_text(whole.get(layout) or json.dumps({"data": rows, "version": 2}))
     for size in range(12, 90):
-        monkeypatch.setattr("groupwise.data.json_rows._BLOCK", size)
+        monkeypatch.setattr("groupwise.data.files.json_rows._BLOCK", size)
         assert values(tmp_path / "a.json") == rows
 
 

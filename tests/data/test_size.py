@@ -7,7 +7,7 @@ import pytest
 
 from groupwise import GroupwiseError, TrainConfig
 from groupwise.cli.recipe import read_recipe
-from groupwise.data.chat import Chat
+from groupwise.data.chat.template import Chat
 from groupwise.rewards import final_number
 from tests.chats import chat
 from tests.data.reading import feed

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 
 from groupwise import GroupwiseError
-from groupwise.data.tables import read_table
+from groupwise.data.files.tables import read_table
 from tests.data.reading import read_rows, values
 from tests.tiny import tiny_trainer
 
@@ -33,7 +33,7 @@ def read(folder, text, name="rows.csv"):
         f"sep=;\nprompt;answer\n{QUOTED};007\ncaf\xe9;NA\n",
         f'"prompt"|"answer"\n{QUOTED}|"007"\n"caf\xe9"|"NA"\n',
         f"prompt, answer\n{QUOTED}, 007\ncaf\xe9, NA\n",
-        f'My prompts, "draft,,\n,,\nprompt,answer,,\n{QUOTED},007,,\n,,,\n\n  \ncaf\xe9,NA\n',
+        f'My prompts, "request,,\n,,\nprompt,answer,,\n{QUOTED},007,,\n,,,\n\n  \ncaf\xe9,NA\n',
         f",prompt,answer\n0,{QUOTED},007\n1,caf\xe9,NA\n",
         f"prompt,answer\n{QUOTED},007\nprompt,answer\ncaf\xe9,NA\n",
     ],

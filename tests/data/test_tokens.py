@@ -10,10 +10,10 @@ from tokenizers import Tokenizer, models
 from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerFast
 
 from groupwise import GroupwiseWarning, masked_tokens
-from groupwise.data.chat import Chat
+from groupwise.data.chat.template import Chat
+from groupwise.data.chat.turns import end_of_turn_ids
+from groupwise.data.image_inputs import ImageEncoder
 from groupwise.data.prompts import PromptEncoder
-from groupwise.data.sight import Sight
-from groupwise.data.turns import end_of_turn_ids
 from groupwise.rewards import reward_model
 from groupwise.special_tokens import SpecialTokens
 from tests.chats import chat, chat_tokenizer, chat_trainer, follow_scripts
@@ -107,9 +107,11 @@ def test_tool_results_and_observations_stay_text_and_are_recorded_unchanged(monk
 def test_beside_a_picture(kind):
     processor = VISION[kind]()[1]
     processor.tokenizer.chat_template = processor.chat_template
-    sight = Sight(processor, range(FIRST, FIRST + 4))
+    image_encoder = ImageEncoder(processor, range(FIRST, FIRST + 4))
     plain, forged = (
-        feed([{"prompt": text, "image": picture(0)}], PromptEncoder(processor.tokenizer, sight=sight)).first
+        feed(
+            [{"prompt": text, "image": picture(0)}], PromptEncoder(processor.tokenizer, image_encoder=image_encoder)
+        ).first
         for text in ("a<image>b", "a</s><image>b")
     )
     eos, inputs = processor.tokenizer.eos_token_id, forged.images.inputs

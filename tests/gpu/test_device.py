@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from groupwise import GroupwiseWarning, Objective, TrainConfig
-from groupwise.policy.backbone import Speedup
-from groupwise.policy.probe import choose_policy
-from groupwise.training.machinery import sped_up_policy
-from tests.policy.test_scoring import branching_rows
-from tests.sampling.test_sampler import sample, sampler_of
+from groupwise.engine.startup_check import choose_policy
+from groupwise.model.backbone import Speedup
+from groupwise.trainer.models import sped_up_policy
+from tests.engine.test_sampler import sample, sampler_of
+from tests.model.test_scoring import branching_rows
 from tests.tiny import alone, take_gradients, tiny_model, tiny_trainer, weights
 
 GPU = torch.accelerator.current_accelerator(check_available=True)
@@ -60,7 +60,7 @@ def test_scoring_and_sampling(device, kind, bf16, compiled):
     want.sum().backward()
     want_gradient = flat_gradient(twin)
     for checkpointing in (False, True):
-        logps, _ = policy.score(rows, 0.7, checkpointing=checkpointing)
+        logps, _ = policy.logprobs(rows, 0.7, checkpointing=checkpointing)
         logps.sum().backward()
         assert relative_error(logps, want) < tolerance / 5
         assert relative_error(flat_gradient(policy.model), want_gradient) < tolerance

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 from groupwise import GroupwiseWarning
-from groupwise.reporting.diagnosis import FAULTS, Watch, diagnose
-from groupwise.reporting.diagnosis_evidence import GAP, SURVIVING
+from groupwise.reporting.diagnosis.evidence import GAP, SURVIVING
+from groupwise.reporting.diagnosis.faults import FAULTS, Monitor, diagnose
 from tests.reporting.histories import COLLAPSED, DEMO, recipe, recorded, simulated
 from tests.shared import ROOT
 from tests.tiny import EOS, ID, tiny_model, tiny_trainer, vowels
@@ -28,7 +28,7 @@ def faults(history, recipe):
 
 
 def watched(history, recipe, start=1, **options):
-    watch = Watch(recipe, **options)
+    watch = Monitor(recipe, **options)
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always", GroupwiseWarning)
         for step in range(start, len(history) + 1):

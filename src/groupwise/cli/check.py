@@ -8,28 +8,28 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
+from groupwise.evaluation.evaluation import Evaluation
 from groupwise.redaction import printable
-from groupwise.training.evaluation import Evaluation
-from groupwise.training.rehearsal import Rehearsal, rehearse
-from groupwise.training.trainer import Trainer
+from groupwise.trainer.dry_run import DryRun, dry_run
+from groupwise.trainer.trainer import Trainer
 
 _ROWS_SHOWN = 4
 
 
 def show_check(trainer: Trainer, evaluation: dict[str, Any] | None) -> None:
     if evaluation is not None:  # a fault in it shows now too
-        Evaluation.scheduled(trainer._loop.player.task, trainer.config, evaluation)
-    rehearsal = rehearse(trainer._loop)
+        Evaluation.scheduled(trainer._loop.worker.task, trainer.config, evaluation)
+    result = dry_run(trainer._loop)
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not trainer._ranks.leads)
-    for line in (*_group(rehearsal, trainer.tokenizer), "", *_batch(rehearsal), *_cost(rehearsal, trainer)):
+    for line in (*_group(result, trainer.tokenizer), "", *_batch(result), *_cost(result, trainer)):
         console.print(line)
     console.print("Nothing was trained or saved.")
 
 
-def _group(rehearsal: Rehearsal, tokenizer: Any) -> Iterator[Text | str]:
+def _group(result: DryRun, tokenizer: Any) -> Iterator[Text | str]:
     """The first with a signal, if any has one."""
-    batch, examples = rehearsal.batch, rehearsal.collected.examples
-    chosen = batch.group_ids[next(iter(_rows_with_signal(rehearsal)), 0)]
+    batch, examples = result.batch, result.collected.examples
+    chosen = batch.group_ids[next(iter(_rows_with_signal(result)), 0)]
     rows = [row for row, group in enumerate(batch.group_ids) if group == chosen]
     rows.sort(key=lambda row: -float(batch.advantages[row].sum()))
 
@@ -45,7 +45,7 @@ def _group(rehearsal: Rehearsal, tokenizer: Any) -> Iterator[Text | str]:
     shown = rows if len(rows) <= _ROWS_SHOWN else rows[: _ROWS_SHOWN // 2] + rows[-_ROWS_SHOWN // 2 :]
     yield f"\n{len(shown)} of its {len(rows)} completions, best first, with the trained tokens in [[double brackets]]:"
     for row in shown:
-        scores = rehearsal.collected.scores.by_reward
+        scores = result.collected.scores.by_reward
         about = [f"{name} {'none' if values[row] is None else f'{values[row]:.3g}'}" for name, values in scores.items()]
         about.append(f"advantage {float(batch.advantages[row].flatten()[0]):+.2f}")
         about += ["cut off" if batch.mask[row].any() else "cut off and masked"] * examples[row].truncated
@@ -53,14 +53,14 @@ def _group(rehearsal: Rehearsal, tokenizer: Any) -> Iterator[Text | str]:
         yield Text(f"    {printable(', '.join(about))}", "dim")
 
 
-def _batch(rehearsal: Rehearsal) -> Iterator[str]:
-    batch, metrics, collected = rehearsal.batch, rehearsal.metrics, rehearsal.collected
+def _batch(result: DryRun) -> Iterator[str]:
+    batch, metrics, collected = result.batch, result.metrics, result.collected
     for name in collected.scores.by_reward:
         mean, deviation = (metrics[f"rewards/{name}/{figure}"] for figure in ("mean", "std"))
         yield f"Reward {printable(name)}: mean {mean:.3g}, deviation {deviation:.3g}"
     cut, rows = sum(example.truncated for example in collected.examples), len(batch.rows)
     yield f"Tokens: {int(batch.mask.sum()):,} trained in {rows:,} completions, of which {cut:,} were cut off"
-    useful, groups = len({batch.group_ids[row] for row in _rows_with_signal(rehearsal)}), len(set(batch.group_ids))
+    useful, groups = len({batch.group_ids[row] for row in _rows_with_signal(result)}), len(set(batch.group_ids))
     yield f"Signal: {useful} of {groups} groups ({useful / groups:.0%})"
     if not batch.mask.any():
         yield "  Every completion is masked. Raise max_new_tokens, or set mask_truncated_completions to False."
@@ -68,12 +68,12 @@ def _batch(rehearsal: Rehearsal) -> Iterator[str]:
         yield "  This batch teaches nothing. Raise group_size or temperature, or use a reward with partial credit."
 
 
-def _cost(rehearsal: Rehearsal, trainer: Trainer) -> Iterator[str]:
-    times = dict.fromkeys(str(timedelta(seconds=round(seconds))) for seconds in rehearsal.seconds)
-    yield f"Time: about {' to '.join(times)} for {rehearsal.steps_left:,} steps, if completions stay this long"
-    yield f"Memory: about {rehearsal.peak_bytes / 2**30:.1f} GiB on {trainer.model.device}"
+def _cost(result: DryRun, trainer: Trainer) -> Iterator[str]:
+    times = dict.fromkeys(str(timedelta(seconds=round(seconds))) for seconds in result.seconds)
+    yield f"Time: about {' to '.join(times)} for {result.steps_left:,} steps, if completions stay this long"
+    yield f"Memory: about {result.peak_bytes / 2**30:.1f} GiB on {trainer.model.device}"
 
 
-def _rows_with_signal(rehearsal: Rehearsal) -> list[int]:
-    batch = rehearsal.batch
+def _rows_with_signal(result: DryRun) -> list[int]:
+    batch = result.batch
     return [row for row in batch.live(range(len(batch.rows))) if batch.advantages[row].any()]

@@ -6,10 +6,10 @@ from statistics import fmean
 from groupwise.cli import demo_task
 from groupwise.cli.runs import run_folder, started
 from groupwise.cli.train import train_and_save
+from groupwise.config import TrainConfig
 from groupwise.objective.objective import Objective
 from groupwise.redaction import printable
-from groupwise.training.config import TrainConfig
-from groupwise.training.trainer import Trainer
+from groupwise.trainer.trainer import Trainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS = 30

@@ -8,11 +8,11 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
-from groupwise.policy.loading import ModelSource
+from groupwise.evaluation.metrics import Difference, HeldOut
+from groupwise.model.loading import ModelSource
 from groupwise.redaction import printable
 from groupwise.reporting.records import plain
-from groupwise.training.held_out import Difference, HeldOut
-from groupwise.training.trainer import Trainer
+from groupwise.trainer.trainer import Trainer
 
 
 def show_evaluation(arguments: dict[str, Any], against: str | None, as_json: bool) -> None:
@@ -37,8 +37,8 @@ def show_evaluation(arguments: dict[str, Any], against: str | None, as_json: boo
 def _measured(arguments: dict[str, Any]) -> tuple[HeldOut, dict[str, float]]:
     loop = Trainer(**arguments)._loop
     assert loop.evaluation
-    with loop.player.sampler.in_use():
-        return loop.evaluation.measure(loop.player, 0, loop.objective.reward_weights)
+    with loop.worker.sampler.in_use():
+        return loop.evaluation.measure(loop.worker, 0, loop.objective.reward_weights)
 
 
 def _show(results: list[dict[str, Any]], held_out: HeldOut, differences: dict[str, Difference]) -> None:

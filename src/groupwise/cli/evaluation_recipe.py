@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.cli.recipe import READERS, evaluation_keys, flag_values, recipe_sections
+from groupwise.config import TrainConfig
+from groupwise.engine.sampling_params import SamplingParams
 from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.evaluation.evaluation import KEYS
 from groupwise.objective.objective import Objective
-from groupwise.sampling.settings import SamplingSettings
-from groupwise.training.config import TrainConfig
-from groupwise.training.evaluation import KEYS
 
 _NAMED = ("model", "tokenizer", "rewards", "tools", "environment")
 _OF_THE_CONFIG = (
@@ -32,7 +32,7 @@ def read_evaluation(path: Path, flags: Sequence[str]) -> dict[str, Any]:
     if "model" not in arguments:
         raise GroupwiseError(f"{path} needs 'model', or give --model.")
 
-    keys = {name: value for name, value in config.items() if name in SamplingSettings.names()}
+    keys = {name: value for name, value in config.items() if name in SamplingParams.names()}
     keys |= evaluation_keys(recipe.get("evaluate") or {}, path.parent, but=given)
     keys |= evaluation_keys({key: given[key] for key in KEYS if key in given}, Path())
     if "data" not in keys:

@@ -21,7 +21,7 @@ def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-    from groupwise.training.heartbeat import listening_store
+    from groupwise.runtime.heartbeat import listening_store
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max((os.cpu_count() or 1) // processes, 1)))
     os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "3600")  # its 30 seconds are too few to end a step and save

@@ -9,10 +9,10 @@ from groupwise.checks import text
 from groupwise.cli import references
 from groupwise.cli.references import located, section
 from groupwise.cli.runs import run_folder
+from groupwise.config import TrainConfig
 from groupwise.errors import GroupwiseError, quoted, unknown_name
+from groupwise.evaluation.evaluation import KEYS as _EVALUATE_KEYS
 from groupwise.objective.objective import Objective, option_names
-from groupwise.training.config import TrainConfig
-from groupwise.training.evaluation import KEYS as _EVALUATE_KEYS
 from groupwise.yaml_text import Keys, key_name, parse_yaml, read_yaml
 
 _TEXT_FLAGS = (

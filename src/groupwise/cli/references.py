@@ -11,11 +11,11 @@ from typing import Any
 from groupwise import rewards as built_in
 from groupwise.calling import described
 from groupwise.checks import mapping, text
-from groupwise.data.shards import is_pattern, matches
+from groupwise.data.files.shards import is_pattern, matches
 from groupwise.data.source import Source
+from groupwise.envs.open_env import OpenEnv
 from groupwise.errors import GroupwiseError, quoted, unknown_name
 from groupwise.recipe_files import imported
-from groupwise.sampling.open_env import OpenEnv
 from groupwise.yaml_text import key_name
 
 _CODE = re.compile(r".+\.py:[\w.]+", re.IGNORECASE)

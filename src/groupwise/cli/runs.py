@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.errors import FolderTaken, GroupwiseError
-from groupwise.policy.device import pick_device
-from groupwise.policy.model_folder import holds_a_model
+from groupwise.model.saving import holds_a_model
 from groupwise.reporting.run_folder import FINISHED, SAVED_MODELS
-from groupwise.training.ranks import Ranks
-from groupwise.training.trainer import Trainer
+from groupwise.runtime.device import pick_device
+from groupwise.runtime.distributed import Ranks
+from groupwise.trainer.trainer import Trainer
 
 _RUNS = Path("runs")
 

@@ -10,11 +10,11 @@ from time import sleep
 from typing import Any
 
 from groupwise.errors import CannotWrite, GroupwiseError, warn
-from groupwise.policy.adapters import has_adapter
+from groupwise.model.lora import has_adapter
 from groupwise.redaction import printable
 from groupwise.reporting.run_folder import FINISHED
-from groupwise.training.signals import held_back
-from groupwise.training.trainer import Trainer
+from groupwise.runtime.signals import held_back
+from groupwise.trainer.trainer import Trainer
 
 _SECONDS_BETWEEN_ATTEMPTS = 5
 
@@ -41,7 +41,11 @@ def train_and_save(trainer: Trainer) -> None:
             raise
         if trainer.history:
             _save_last(trainer, folder / "model", temporary)
-            if loop.keeper and loop.keeper.ranks_by_choice and (best := loop.keeper.best(trainer.history)):
+            if (
+                loop.checkpoints
+                and loop.checkpoints.ranks_by_choice
+                and (best := loop.checkpoints.best(trainer.history))
+            ):
                 _save(trainer, folder / "best", best)
             trainer._ranks.lead((folder / FINISHED).touch)
     steps_before = loop.position.step  # nothing is left to save
@@ -77,9 +81,9 @@ def _prepare(trainer: Trainer, folder: Path) -> None:
 
 def _is_the_only_copy(trainer: Trainer) -> bool:
     """Whether the weights in memory are all that will be left of the run."""
-    keeper, config = trainer._loop.keeper, trainer.config
+    checkpoints, config = trainer._loop.checkpoints, trainer.config
     is_over = trainer._loop.position.step == config.steps or not config.save_total_limit
-    return keeper is not None and not keeper.shelf.steps and is_over
+    return checkpoints is not None and not checkpoints.shelf.steps and is_over
 
 
 def _save_last(trainer: Trainer, folder: Path, temporary: str) -> None:

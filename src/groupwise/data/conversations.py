@@ -6,10 +6,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from groupwise.data.chat import Chat
+from groupwise.data.chat.messages import as_chat, tidied, tools_in, with_system_column
+from groupwise.data.chat.template import Chat
 from groupwise.data.labels import TRUTH_WORDS, Labels, labels_in
 from groupwise.data.masking import Marked, marked_history, marked_tokens, rollout_example, spans_in_prompt
-from groupwise.data.messages import as_chat, tidied, tools_in, with_system_column
 from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError, quoted
 from groupwise.types import Example, Prompt, Rollout, Turn, find_column

@@ -58,7 +58,7 @@ class Feed:
         shuffle: bool | None = False,
         seed: int = 0,
     ) -> None:
-        self.encode, self._checksums = encode, Checksums(encode.fields, checks.reads, encode.sight is not None)
+        self.encode, self._checksums = encode, Checksums(encode.fields, checks.reads, encode.image_encoder is not None)
         self.readers = [
             Reader(source, encode, checks, self._checksums, max_prompt_length, shuffle, f"{seed}" + f"/{n}" * bool(n))
             for n, source in enumerate(sources_of(data))
@@ -179,7 +179,7 @@ class Reader:
     def prompt_of(self, row: Row) -> Prompt:
         prompt = self._encode(*row)
         self._checks.check_prompt(prompt)
-        return self._encode.seen(prompt) if self.fits(prompt) else prompt  # pictures only make it longer
+        return self._encode.with_images(prompt) if self.fits(prompt) else prompt  # pictures only make it longer
 
     def fits(self, prompt: Prompt) -> bool:
         return self._limit is None or len(prompt.token_ids) <= self._limit

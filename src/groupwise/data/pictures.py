@@ -9,7 +9,7 @@ from io import BytesIO
 from pathlib import Path
 from typing import Any
 
-from groupwise.data.messages import IMAGE_TYPES, as_lists
+from groupwise.data.chat.messages import IMAGE_TYPES, as_lists
 from groupwise.errors import GroupwiseError, optional_package, quoted
 from groupwise.special_tokens import Authored
 from groupwise.types import Message, find_column

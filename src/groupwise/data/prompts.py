@@ -11,11 +11,11 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from groupwise.data import pictures
-from groupwise.data.chat import Chat
+from groupwise.data.chat.messages import as_chat, tidied, tools_in, with_system_column
+from groupwise.data.chat.template import Chat
 from groupwise.data.checksums import digest
-from groupwise.data.messages import as_chat, tidied, tools_in, with_system_column
-from groupwise.data.sight import Sight
-from groupwise.data.template import columns_in, filled
+from groupwise.data.image_inputs import ImageEncoder
+from groupwise.data.prompt_template import columns_in, filled
 from groupwise.errors import GroupwiseError, quoted
 from groupwise.special_tokens import Authored
 from groupwise.types import MISSING, Message, Prompt, find_column, find_field
@@ -33,7 +33,7 @@ class PromptEncoder:
     prompt_template: str | None = None
     tools: Sequence[Mapping[str, Any]] = ()
     prompt_optional: bool = False  # an environment may give it
-    sight: Sight | None = None  # for a vision-language model
+    image_encoder: ImageEncoder | None = None  # for a vision-language model
     is_read: Callable[[str], bool] = frozenset().__contains__  # whether a reward or environment names a column
     split_special_tokens: bool = True
     reads_tools: bool = True  # whether a row's `tools` column is listed in its prompt
@@ -73,7 +73,7 @@ class PromptEncoder:
         return shown
 
     def __call__(self, source: str, row: Mapping[str, Any], folder: Path = Path()) -> Prompt:
-        """Pictures are looked for in `folder`, and checked. `seen` then completes a prompt that has any."""
+        """Pictures are looked for in `folder`, and checked. `with_images` then completes a prompt that has any."""
         column, content = self.content(source, row)
         columns, listed = {name: row[name] for name in row if name != column}, self.listed_pictures(source, row)
         tools = self.tools_of(source, row, content)
@@ -92,12 +92,12 @@ class PromptEncoder:
         if not token_ids:
             raise GroupwiseError(f"{source}: the tokenizer makes no tokens of this prompt. Is it the model's own?")
         prompt = Prompt(source, content, tuple(token_ids), columns, tuple(messages), tuple(shown), tools=tools)
-        if self.sight is not None:
-            self.sight.check_marks(self.chat, prompt)
+        if self.image_encoder is not None:
+            self.image_encoder.check_marks(self.chat, prompt)
         return prompt
 
-    def seen(self, prompt: Prompt) -> Prompt:
-        return self.sight.seen(self.chat, prompt) if self.sight and prompt.pictures else prompt
+    def with_images(self, prompt: Prompt) -> Prompt:
+        return self.image_encoder.with_images(self.chat, prompt) if self.image_encoder and prompt.pictures else prompt
 
     def with_pictures(
         self, source: str, messages: list[Message], listed: Sequence[Any], folder: Path
@@ -105,7 +105,7 @@ class PromptEncoder:
         """The messages with a part for each picture, and the pictures, which have been found but not opened."""
         if not listed and not pictures.in_parts(messages):
             return messages, []
-        if self.sight is None:
+        if self.image_encoder is None:
             raise GroupwiseError(f"{source} has a picture. {_NEEDS_VISION}")
         messages = pictures.with_marks_as_parts(messages, self._picture_marks) if listed else messages
         messages, shown = pictures.placed(source, messages, listed)
@@ -130,13 +130,13 @@ class PromptEncoder:
 
     def listed_pictures(self, source: str, row: Mapping[str, Any]) -> list[Any]:
         self.refuse_unseen_pictures(source, row)
-        return pictures.in_columns(source, row) if self.sight else []
+        return pictures.in_columns(source, row) if self.image_encoder else []
 
     def refuse_unseen_pictures(self, source: str, row: Mapping[str, Any]) -> None:
         """Refuses a picture that neither the model nor a reward would get."""
-        for column in pictures.unseen_columns(row, by_a_vision_model=self.sight is not None):
+        for column in pictures.unseen_columns(row, by_a_vision_model=self.image_encoder is not None):
             if column not in self.columns and not self.is_read(column):
-                fix = "Name the column 'image'." if self.sight else _NEEDS_VISION
+                fix = "Name the column 'image'." if self.image_encoder else _NEEDS_VISION
                 raise GroupwiseError(
                     f"{source} has a picture in {column!r}, which the model would not be shown. {fix} If only a reward "
                     "needs it, name that column among the reward's parameters. Otherwise remove it."
@@ -165,7 +165,7 @@ class PromptEncoder:
 
     def is_plain(self, content: str | Sequence[Message]) -> bool:
         """Never for a vision model, whose rows are chats whether they have a picture or not."""
-        return isinstance(content, str) and not (self.use_chat_template or self.system_prompt or self.sight)
+        return isinstance(content, str) and not (self.use_chat_template or self.system_prompt or self.image_encoder)
 
     def plain(self, source: str, text: str) -> list[int]:
         if self.chat_template_kwargs:
@@ -187,7 +187,7 @@ class PromptEncoder:
 
     @cached_property
     def _picture_marks(self) -> list[str]:
-        return self.sight.marks(self.chat) if self.sight else []
+        return self.image_encoder.marks(self.chat) if self.image_encoder else []
 
     @cached_property
     def _adds_bos(self) -> bool:

@@ -15,10 +15,10 @@ from weakref import finalize
 
 from pyarrow import ipc
 
-from groupwise.data.files import BLOCK_ROWS, Block, read_files
-from groupwise.data.json_rows import unwrapped
+from groupwise.data.chat.messages import as_lists
+from groupwise.data.files.json_rows import unwrapped
+from groupwise.data.files.reader import BLOCK_ROWS, Block, read_files
 from groupwise.data.limits import check_limits
-from groupwise.data.messages import as_lists
 from groupwise.data.source import Source
 from groupwise.errors import CannotWrite, GroupwiseError, quoted
 

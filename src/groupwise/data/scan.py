@@ -12,9 +12,9 @@ from itertools import chain, filterfalse
 from operator import itemgetter
 from typing import Any, Protocol
 
-from groupwise.data.chat import MAX_CHARACTERS
+from groupwise.data.chat.messages import as_chat
+from groupwise.data.chat.template import MAX_CHARACTERS
 from groupwise.data.checksums import Checksums
-from groupwise.data.messages import as_chat
 from groupwise.data.pictures import PICTURE_COLUMNS
 from groupwise.data.prompts import PromptEncoder
 from groupwise.data.rows import Chunk
@@ -89,7 +89,7 @@ class Scan:
             if (columns, kind) not in self._passed:
                 self._passed.add((columns, kind))
                 new.add(places[kinds.index(kind)])
-        if self.encode.sight or any(find_column(rows[0], name) for name in _LOOKED_INTO):
+        if self.encode.image_encoder or any(find_column(rows[0], name) for name in _LOOKED_INTO):
             intricate.update(places)
         elif odd := {kind for kind in set(chain(*of_prompts)) if isinstance(kind, tuple) and _INTRICATE in kind}:
             intricate.update(place for place, kind in zip(places, kinds, strict=True) if not odd.isdisjoint(kind))

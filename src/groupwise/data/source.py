@@ -8,7 +8,7 @@ from itertools import chain
 from typing import Any
 
 from groupwise.checks import flag, mapping, number, optional, text
-from groupwise.data.shards import is_pattern, matches
+from groupwise.data.files.shards import is_pattern, matches
 from groupwise.errors import GroupwiseError, optional_package, quoted
 from groupwise.types import MISSING, find_column, find_field
 

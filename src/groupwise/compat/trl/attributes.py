@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from groupwise.compat.trl.run import Run
 from groupwise.compat.trl.scoring import Classifier
 from groupwise.errors import GroupwiseError
-from groupwise.policy.adapters import is_adapted
+from groupwise.model.lora import is_adapted
 
 _OF_THE_CONFIG = (
     "num_generations", "max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
@@ -26,7 +26,7 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "ca
 
 
 def _eos_token_ids(run: Run, _args: Any) -> list[int]:
-    declared, own = run.spread.policy.model.generation_config.eos_token_id, run.source.tokenizer.eos_token_id
+    declared, own = run.parallel.policy.model.generation_config.eos_token_id, run.source.tokenizer.eos_token_id
     ids = [declared] if isinstance(declared, int) else list(declared or ())
     return ids if own in ids else [own, *ids]
 
@@ -59,7 +59,7 @@ def _reward_weights(run: Run, _args: Any) -> torch.Tensor:
 
 def _reference(run: Run, _args: Any) -> Any:
     """TRL has none for an adapter."""
-    return None if run.reference is None or is_adapted(run.spread.model) else run.reference.model
+    return None if run.reference is None or is_adapted(run.parallel.model) else run.reference.model
 
 
 def _functions(run: Run) -> list[Any]:

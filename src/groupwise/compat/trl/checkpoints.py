@@ -11,14 +11,14 @@ from typing import Any
 from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
+from groupwise.checkpoint.format import Checkpoint
+from groupwise.checkpoint.resume_checks import optimizer_differences, skip_ahead, weights_difference
 from groupwise.compat.trl import saving
 from groupwise.compat.trl.run import Run
 from groupwise.errors import GroupwiseError
 from groupwise.files import remove_folder
-from groupwise.training.checkpoint import Checkpoint
-from groupwise.training.position import random_state, set_random_state
-from groupwise.training.resume_checks import optimizer_differences, skip_ahead, weights_difference
-from groupwise.training.signals import uninterrupted
+from groupwise.runtime.rng import random_state, set_random_state
+from groupwise.runtime.signals import uninterrupted
 
 _STATE, _OWN = "trainer_state.json", "groupwise"
 

@@ -9,14 +9,14 @@ from typing import Any
 
 from groupwise.calling import name_of, own_copy
 from groupwise.compat.trl.rows import Encoder
-from groupwise.data.dialogue import ChatDialogue
+from groupwise.data.chat.dialogue import ChatDialogue
 from groupwise.data.prompts import PromptEncoder
+from groupwise.engine.request import Request
+from groupwise.envs.episode import Agent, Episode, Reply
+from groupwise.envs.tools import Toolbox, outcomes_of
 from groupwise.errors import GroupwiseError
 from groupwise.event_loop import Worker
 from groupwise.redaction import redacted
-from groupwise.sampling.draft import Draft
-from groupwise.sampling.episode import Agent, Episode, Reply
-from groupwise.sampling.tools import Toolbox, outcomes_of
 from groupwise.types import Message, Prompt, Rollout
 
 _NOT_TOOLS = ("reset", "get_reward")
@@ -67,7 +67,7 @@ class _Nothing:
 
 
 @dataclass(frozen=True)
-class Stage:
+class EpisodeSetup:
     """What all of a run's episodes share."""
 
     environments: Environments
@@ -76,10 +76,10 @@ class Stage:
     rounds: int | None  # of tool calls
 
     @classmethod
-    def of(cls, environments: Environments, base: PromptEncoder, rounds: int | None, *, unread: bool) -> "Stage":
+    def of(cls, environments: Environments, base: PromptEncoder, rounds: int | None, *, unread: bool) -> "EpisodeSetup":
         base = replace(base, use_chat_template=environments.episodic, reads_tools=False)
         encoders = {name: replace(base, tools=box.schemas) for name, box in environments.toolboxes.items()}
-        dialogues = {name: ChatDialogue(encode.chat, encode.sight) for name, encode in encoders.items()}
+        dialogues = {name: ChatDialogue(encode.chat, encode.image_encoder) for name, encode in encoders.items()}
         return cls(environments, Encoder(encoders, optional=environments.given, unread=unread), dialogues, rounds)
 
     def agent(self, most_episodes: int, context_length: int | None) -> Agent:
@@ -103,7 +103,7 @@ class Stage:
             *earlier, last = prompt.content
             more = text if isinstance(last["content"], str) else [{"type": "text", "text": text}]
             row["prompt"] = [*earlier, {**last, "content": last["content"] + more}]
-        opened = self.encode.seen(self.encode(prompt.source, row))
+        opened = self.encode.with_images(self.encode(prompt.source, row))
         return instance, replace(opened, images=prompt.images) if opened.images == prompt.images else opened
 
 
@@ -125,14 +125,14 @@ class TrlEpisode(Episode):
 
     _worker_class = _ThisThread
 
-    def __init__(self, stage: Stage, agent: Agent, draft: Draft, *rest: Any) -> None:
-        dialogue = stage.dialogues[stage.encode.environment_of(draft.prompt.source, draft.prompt.columns)]
-        super().__init__(replace(agent, dialogue=dialogue), draft, *rest)
-        self._stage = stage
+    def __init__(self, setup: EpisodeSetup, agent: Agent, request: Request, *rest: Any) -> None:
+        dialogue = setup.dialogues[setup.encode.environment_of(request.prompt.source, request.prompt.columns)]
+        super().__init__(replace(agent, dialogue=dialogue), request, *rest)
+        self._setup = setup
         self._lists: dict[int, tuple[Message, list]] = {}  # that tools returned, by the message that has them as text
 
     def reset(self, seed: int) -> None:
-        self.instance, self.draft.prompt = self._stage.opened(self.draft.prompt)
+        self.instance, self.request.prompt = self._setup.opened(self.request.prompt)
         super().reset(seed)
 
     def rollout(self, policy_version: int) -> Rollout:
@@ -143,22 +143,22 @@ class TrlEpisode(Episode):
     @property
     def transcript(self) -> list[tuple[Message, Sequence[int], Sequence[int]]]:
         """Each message, with the tokens before a turn of the model's and those of that turn."""
-        tokens, spans = self.draft.token_ids, (turn.span for turn in self._turns)
+        tokens, spans = self.request.token_ids, (turn.span for turn in self._turns)
         lines: list[tuple[Message, Sequence[int], Sequence[int]]] = []
         for message in self._messages:
             start, stop = next(spans) if message["role"] == "assistant" else (0, 0)
             if id(message) in self._lists:  # the rewards get a list as it is, and all else as text
                 message = {**message, "content": self._lists[id(message)][1]}
-            lines.append((message, [*self.draft.prompt.token_ids, *tokens[:start]], tokens[start:stop]))
+            lines.append((message, [*self.request.prompt.token_ids, *tokens[:start]], tokens[start:stop]))
         return lines
 
     def _reply(self, text: str, calls: Sequence[Message], malformed: bool) -> Reply:
-        if self.draft.finish_reason == "length" and len(self.draft.token_ids) == self._settings.max_new_tokens:
+        if self.request.finish_reason == "length" and len(self.request.token_ids) == self._settings.max_new_tokens:
             self._messages[-1], malformed = {"role": "assistant", "content": text}, True  # a call that was cut off
-        if malformed or (self._stage.rounds is not None and len(self._turns) > self._stage.rounds):
+        if malformed or (self._setup.rounds is not None and len(self._turns) > self._setup.rounds):
             self._turns[-1] = replace(self._turns[-1], tool_calls=0)
             return Reply(done=True)
-        reply, tools = Reply(), {name_of(tool): tool for tool in self._stage.environments.tools_of(self.instance)}
+        reply, tools = Reply(), {name_of(tool): tool for tool in self._setup.environments.tools_of(self.instance)}
         for call in calls:
             name = call["function"]["name"]
             try:

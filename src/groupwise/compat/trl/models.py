@@ -7,8 +7,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 from groupwise.errors import GroupwiseError, warn
-from groupwise.policy.loading import ModelSource
-from groupwise.policy.vision import has_vision
+from groupwise.model.loading import ModelSource
+from groupwise.model.vision import has_vision
 
 _FOR_EVERY_FILE = ("revision", "trust_remote_code", "token", "cache_dir", "subfolder", "local_files_only")
 

@@ -80,7 +80,7 @@ class Encoder:
             raise GroupwiseError(f"{source} has no column 'prompt'. It has: {', '.join(row) or 'none'}. Rename one.")
         row = {"prompt": _NO_PROMPT, **row}
         if self._unread:
-            if self._any.sight and pictures.in_columns(source, row):
+            if self._any.image_encoder and pictures.in_columns(source, row):
                 raise GroupwiseError(f"{source} has a picture, which rollout_func cannot hand on. Remove one of them.")
             self._any.refuse_unseen_pictures(source, row)
             return Prompt(source, row.pop("prompt"), (), row)
@@ -94,9 +94,11 @@ class Encoder:
         encoders = {name: each.with_special_tokens_kept() for name, each in self._encoders.items()}
         return Encoder(encoders, optional=self._optional, unread=self._unread)
 
-    def seen(self, prompt: Prompt) -> Prompt:
+    def with_images(self, prompt: Prompt) -> Prompt:
         return (
-            prompt if self._unread else self._encoders[self.environment_of(prompt.source, prompt.columns)].seen(prompt)
+            prompt
+            if self._unread
+            else self._encoders[self.environment_of(prompt.source, prompt.columns)].with_images(prompt)
         )
 
     def environment_of(self, source: str, row: Mapping[str, Any]) -> str | None:

@@ -9,40 +9,38 @@ from typing import Any
 
 import torch
 
-from groupwise.compat.trl.episodes import Environments, Stage
-from groupwise.compat.trl.playing import TrlPlayer
+from groupwise.checkpoint.state import Checkpointable
+from groupwise.compat.trl.episodes import Environments, EpisodeSetup
+from groupwise.compat.trl.rollouts import TrlRolloutWorker
 from groupwise.compat.trl.rows import TrainingRows, checked_dataset, held_out_rows
 from groupwise.compat.trl.scoring import TrlScorer, environment_reward
 from groupwise.compat.trl.settings import Shape, in_trls_words, objective_of, train_config
 from groupwise.data.masking import rollout_example
 from groupwise.data.pictures import PICTURE_COLUMNS
+from groupwise.engine.vllm.weight_sync import WeightSync
+from groupwise.envs.tools import Toolbox
 from groupwise.errors import GroupwiseError
+from groupwise.evaluation.evaluation import warn_of_long_prompts
+from groupwise.evaluation.metrics import with_failures_scored
+from groupwise.learner.batch import Batch
+from groupwise.learner.learner import Learner
+from groupwise.learner.optimizer import Optimizer
+from groupwise.model.loading import ModelSource
+from groupwise.model.memory import TokenBudget
 from groupwise.objective.advantages import compute_advantages
-from groupwise.policy.budget import TokenBudget
-from groupwise.policy.loading import ModelSource
-from groupwise.reporting.diagnosis import Watch
+from groupwise.reporting.diagnosis.faults import Monitor
 from groupwise.reporting.progress import Progress
-from groupwise.sampling.tools import Toolbox
-from groupwise.training.batch import Batch
-from groupwise.training.description import path_line
-from groupwise.training.evaluation import warn_of_long_prompts
-from groupwise.training.held_out import with_failures_scored
-from groupwise.training.learner import Learner
-from groupwise.training.mismatch import largest_gap
-from groupwise.training.models import loaded_models
-from groupwise.training.optimizer import Optimizer
-from groupwise.training.position import Metrics, random_state_kept
-from groupwise.training.ranks import Ranks
-from groupwise.training.resampling import ScoredGroups
-from groupwise.training.sampled import SampledBatches
-from groupwise.training.samplers import OwnSampler, ServerSampler
-from groupwise.training.server_setup import checked_server
-from groupwise.training.server_weights import ServerWeights
-from groupwise.training.setup import warn_of_a_length_bias
-from groupwise.training.snapshot import Snapshots
-from groupwise.training.stepper import Stepper
-from groupwise.training.task import Task
-from groupwise.types import Group, Prompt, Scores
+from groupwise.rollout.backends import BuiltinBackend, VllmBackend
+from groupwise.rollout.dynamic_sampling import ScoredGroups
+from groupwise.rollout.online import OnlineData
+from groupwise.rollout.task import Task
+from groupwise.runtime.distributed import Ranks
+from groupwise.runtime.rng import random_state_kept
+from groupwise.trainer.loop import Stepper
+from groupwise.trainer.models import largest_gap, loaded_models, server_of
+from groupwise.trainer.summary import path_line
+from groupwise.trainer.validate import warn_of_a_length_bias
+from groupwise.types import Group, Metrics, Prompt, Scores
 
 
 class _Learner(Learner):
@@ -80,35 +78,39 @@ class Run:
             first = self._feed().first
             shows_pictures &= bool(first.pictures or first.columns.keys() & PICTURE_COLUMNS)
         say = Progress(self.config.steps, shown=self.ranks.leads).say
-        self.spread, self.reference, self.start = loaded_models(
+        self.parallel, self.reference, self.start = loaded_models(
             self._task, None, self.device, self.ranks, self.objective, self.config, shows_pictures, say
         )
-        say([path_line(self.spread.policy)])
-        self._budget = TokenBudget(self.spread.policy, None, 1)
+        say([path_line(self.parallel.policy)])
+        self._budget = TokenBudget(self.parallel.policy, None, 1)
 
     def follow(self, args: Any, dataset: Any) -> None:
         """Before training or evaluating."""
         self._plan(args, dataset)
-        task, spread = self._task, self.spread
+        task, parallel = self._task, self.parallel
         if self.objective.beta > 0 and self.reference is None:
             raise GroupwiseError("beta was 0 when the trainer was made, so it has no reference. Set it in GRPOConfig.")
-        sampler: OwnSampler | ServerSampler = OwnSampler(task, spread, self._budget)
+        sampler: BuiltinBackend | VllmBackend = BuiltinBackend(task, parallel, self._budget)
         if self._server is not None:
-            sampler = ServerSampler(
-                task, spread, ServerWeights(self._server, spread, task.source.tokenizer, self.config)
+            sampler = VllmBackend(
+                task, parallel, WeightSync(self._server, parallel, task.source.tokenizer, self.config.output_dir)
             )
-        self.player = TrlPlayer(task, sampler, self.ranks, self.config, self._stage, self.scorer, self._rollout_func)
+        self.worker = TrlRolloutWorker(
+            task, sampler, self.ranks, self.config, self._setup, self.scorer, self._rollout_func
+        )
         self.learner = self._learner(None)
 
     def begin(self, optimizer: torch.optim.Optimizer, schedule: Any) -> None:
         """At the first step and the first prompt."""
-        self.learner = self._learner(Optimizer(self.spread.model, self.config, lambda _: optimizer, schedule))
+        self.learner = self._learner(Optimizer(self.parallel.model, self.config, lambda _: optimizer, schedule))
         self.feed = self._feed()
-        batches = SampledBatches(self.player, self.feed, self.objective.reward_weights)
+        batches = OnlineData(self.worker, self.feed, self.objective.reward_weights)
         self.stepper = Stepper(self.config, self.objective, batches, self.learner)
-        self.snapshots = Snapshots(self.spread, self.learner, self._budget, self.config, self.feed, self.start, True)
+        self.snapshots = Checkpointable(
+            self.parallel, self.learner, self._budget, self.config, self.feed, self.start, True
+        )
 
-    def watch(self) -> Watch:
+    def watch(self) -> Monitor:
         """The diagnosis of a run that begins now, in TRL's names for the options."""
         rates = {
             "learning_rate": self._args.learning_rate,
@@ -119,26 +121,26 @@ class Run:
             "objective": self.objective.options,
             "rewards": self.scorer.names,
         }
-        gap = largest_gap(self.spread.policy, self._server, self.config) if self._rollout_func is None else None
-        return Watch(recipe, gap, in_trls_words)
+        gap = largest_gap(self.parallel.policy, self._server, self.config) if self._rollout_func is None else None
+        return Monitor(recipe, gap, in_trls_words)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        with self.ranks.watched(), self.player.sampler.in_use():
+        with self.ranks.watched(), self.worker.sampler.in_use():
             yield
 
     def evaluate(
         self, dataset: Any, step: int, after_each: Callable[[list[Group], Scores, Batch], Any]
     ) -> tuple[Metrics, Scores]:
         """A generation's worth of completions at a time. Training is the same with or without it."""
-        config, player, size = self.config, self.player, self._args.num_generations_eval or self.config.group_size
+        config, worker, size = self.config, self.worker, self._args.num_generations_eval or self.config.group_size
         rows = held_out_rows(checked_dataset("eval_dataset", dataset), self._args)
         parts, losses, too_long = list[ScoredGroups](), [], list[Prompt]()
         prompts = self._task.feed(rows, config, False).one_pass(too_long)
         with random_state_kept(self.device):
             while some := list(islice(prompts, max(config.prompts_per_batch * config.group_size // size, 1))):
-                groups = player.sample(some, size, config, f"{config.seed}/evaluation+{len(parts)}", step)
-                scores = player.score(groups, step)
+                groups = worker.sample(some, size, config, f"{config.seed}/evaluation+{len(parts)}", step)
+                scores = worker.score(groups, step)
                 examples = [
                     rollout_example(group.prompt.token_ids, rollout, None, (), group.prompt.images)
                     for group in groups
@@ -152,7 +154,7 @@ class Run:
                 after_each(groups, scores, batch)
         every = ScoredGroups.joined(parts)
         metrics = {name: fmean(each[name] for each in losses) for name in losses[0]}
-        metrics |= every.weighed(self.objective.reward_weights).metrics | player.metrics(every.groups, every.scores)
+        metrics |= every.weighed(self.objective.reward_weights).metrics | worker.metrics(every.groups, every.scores)
         if too_long:
             warn_of_long_prompts(too_long)
             scores, failed = with_failures_scored(every.scores, len(too_long) * size, self.objective.reward_weights)
@@ -173,11 +175,11 @@ class Run:
         self.config = config = train_config(args, self.shape, episodic=environments.episodic and not custom)
         self.objective = objective_of(args, self._functions, len(environments.rewarding))
         self._task = task = Task(source, self.scorer, Toolbox([]), None, config)
-        self._stage = Stage.of(environments, task.encode, args.max_tool_calling_iterations, unread=custom)
-        task.encode = self._stage.encode  # type: ignore[assignment]
+        self._setup = EpisodeSetup.of(environments, task.encode, args.max_tool_calling_iterations, unread=custom)
+        task.encode = self._setup.encode  # type: ignore[assignment]
         if environments.episodic and not custom:
-            task.agent = self._stage.agent(config.prompts_per_batch * config.group_size, source.context_length)
-        self._server = checked_server(source, config)
+            task.agent = self._setup.agent(config.prompts_per_batch * config.group_size, source.context_length)
+        self._server = server_of(source, config)
 
     def _feed(self) -> Any:
         return self._task.feed(
@@ -186,7 +188,7 @@ class Run:
 
     def _learner(self, optimizer: Any) -> Learner:
         reference = self.reference if self.objective.beta > 0 else None
-        return _Learner(self.spread, reference, self.objective, optimizer, self.config, self._budget)
+        return _Learner(self.parallel, reference, self.objective, optimizer, self.config, self._budget)
 
 
 def device_of(args: Any) -> torch.device:

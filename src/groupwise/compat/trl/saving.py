@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 from transformers.utils import PushInProgress
 
 from groupwise.errors import optional_package
-from groupwise.policy.adapters import active_adapter
-from groupwise.policy.saving import save_model
-from groupwise.training.signals import uninterrupted
+from groupwise.model.lora import active_adapter
+from groupwise.model.saving import save_model
+from groupwise.runtime.signals import uninterrupted
 
 
 def save(trainer: Any, folder: Path, write_more: Callable[[Path], object] = lambda _: None) -> None:

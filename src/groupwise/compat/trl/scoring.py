@@ -10,12 +10,12 @@ from transformers import AutoTokenizer
 from groupwise.calling import name_of, own_copy
 from groupwise.compat.trl.rewards import think_format_reward
 from groupwise.compat.trl.settings import splits_special_tokens
+from groupwise.envs.environment import reset_names
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.calls import Call, Failure, Outcome
 from groupwise.rewards.function import Pair, RewardFunction
 from groupwise.rewards.model import loaded_classifier, refuse_a_language_model
 from groupwise.rewards.scoring import Scorer
-from groupwise.sampling.environment import reset_names
 from groupwise.special_tokens import SpecialTokens
 from groupwise.types import Prompt
 

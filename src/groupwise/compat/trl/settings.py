@@ -10,9 +10,9 @@ from typing import Any
 from groupwise.checks import mapping, optional, whole
 from groupwise.compat.trl.config import GRPOConfig
 from groupwise.compat.trl.fields import refuse_unsupported
+from groupwise.config import TrainConfig
 from groupwise.errors import GroupwiseError
 from groupwise.objective.objective import Objective
-from groupwise.training.config import TrainConfig
 
 _FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty")
 _WITHOUT_EFFECT_ON_DRAWS = ("pad_token_id", "bos_token_id", "use_cache", "cache_implementation", "disable_compile")

@@ -14,14 +14,14 @@ from transformers.trainer_utils import TrainOutput, speed_metrics
 from groupwise.compat.trl import attributes, logs, saving
 from groupwise.compat.trl.config import GRPOConfig
 from groupwise.compat.trl.episodes import Environments
-from groupwise.compat.trl.flow import Flow
+from groupwise.compat.trl.logs import CompletionTable
+from groupwise.compat.trl.loop import CallbackLoop
 from groupwise.compat.trl.models import model_source
 from groupwise.compat.trl.run import Run, device_of
 from groupwise.compat.trl.scoring import named_rewards
-from groupwise.compat.trl.table import CompletionTable
 from groupwise.errors import GroupwiseError, warn
 from groupwise.files import replace_text
-from groupwise.training.batch import Batch
+from groupwise.learner.batch import Batch
 from groupwise.types import Group, Scores
 
 # TRL's and transformers' own loop would call these. An override would silently do nothing here.
@@ -90,7 +90,7 @@ class GRPOTrainer(Trainer):
         self._owns_schedule = optimizers[1] is None
         self.reward_func_names = self._run.scorer.names
         super().__init__(
-            model=self._run.spread.model,
+            model=self._run.parallel.model,
             args=args,
             data_collator=list,
             train_dataset=train_dataset,
@@ -128,7 +128,7 @@ class GRPOTrainer(Trainer):
         self.is_in_train = True
         try:
             with run.in_use():
-                return Flow(self, run, resume_from_checkpoint).train()
+                return CallbackLoop(self, run, resume_from_checkpoint).train()
         finally:
             self.is_in_train = False
 
@@ -214,5 +214,5 @@ class GRPOTrainer(Trainer):
         if self.args.log_completions:
             pictures = [group.prompt.pictures for group in groups for _ in group.rollouts]
             self._completions = CompletionTable(
-                self._run.player.said(groups), scores, batch.advantages.tolist(), pictures
+                self._run.worker.said(groups), scores, batch.advantages.tolist(), pictures
             )

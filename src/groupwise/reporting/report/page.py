@@ -13,7 +13,7 @@ from typing import Any
 from jinja2 import Template
 
 from groupwise.errors import GroupwiseError, optional_package
-from groupwise.reporting.diagnosis import FAULTS, diagnose
+from groupwise.reporting.diagnosis.faults import FAULTS, diagnose
 from groupwise.reporting.records import plain
 from groupwise.reporting.report.curves import curves_of, read_metrics
 from groupwise.reporting.report.groups import packed, read_group

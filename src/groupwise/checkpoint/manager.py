@@ -1,0 +1,190 @@
+"""Keeps a run on disk, and takes it up again from there."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from shutil import rmtree
+from time import monotonic
+from typing import Any
+
+from groupwise.checkpoint.format import Checkpoint
+from groupwise.checkpoint.resume_checks import differences
+from groupwise.config import TrainConfig
+from groupwise.errors import CannotWrite, FolderTaken, GroupwiseError, unknown_name, warn
+from groupwise.files import remove_folder
+from groupwise.reporting.run_folder import FINISHED, RunFolder
+from groupwise.runtime.distributed import Ranks
+from groupwise.types import Metrics
+
+_SECONDS_BETWEEN_SAVES = 600
+
+
+class CheckpointManager:
+    """The first rank writes the logs, and all ranks write a checkpoint."""
+
+    def __init__(self, config: TrainConfig, recipe: Mapping[str, Any], ranks: Ranks, *, evaluates: bool) -> None:
+        self._config, self._recipe, self._ranks = config, recipe, ranks
+        self._metric = config.metric_for_best_model or ("eval/reward" if evaluates else "reward")
+        self._is_held_out = self._metric.startswith("eval/")
+        if self._is_held_out and not evaluates:
+            raise GroupwiseError(f"metric_for_best_model={self._metric!r} needs held-out data. Give evaluate too.")
+        self.ranks_by_choice = evaluates or config.metric_for_best_model is not None
+        self.path = Path(config.output_dir or "").expanduser()
+        self._folder = RunFolder(self.path)
+        found, history = ranks.lead(lambda: (self._folder.recipe(), self._folder.history()))
+        self._holds_a_run = found is not None
+        if found is not None and (changed := differences(found, recipe)):
+            raise FolderTaken(self.path, f"of another recipe: {'; '.join(changed)}")
+        self.shelf = Shelf(self.path.absolute() / "checkpoints", ranks)
+        self.resumed = self.shelf.newest_whole()
+        if found is not None:
+            ranks.lead(partial(self._refuse_to_go_back, found["config"], len(history)))
+        self.best_after = 0  # earlier steps were measured on other held-out data
+        self.history = [each for each in history if self.resumed and each["step"] <= self.resumed.step]
+        self.log_sizes: Mapping[str, int] | None = {}  # where the logs go on. None once they have been cut there
+        self._saved_at = monotonic()
+
+    @contextmanager
+    def holding(self) -> Iterator[None]:
+        """A new folder is made only when there is something to write."""
+        try:
+            if self._holds_a_run or self.log_sizes is None:
+                self._write(self._folder.remove_leftovers)
+            yield
+        finally:
+            self._folder.release()
+
+    def add(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
+        self._write(partial(self._folder.add, name, records))
+
+    def is_due(self, step: int, history: list[Metrics]) -> bool:
+        config = self._config
+        held_out, evaluated = self._is_held_out, "eval/reward" in history[-1]
+        if (
+            config.metric_for_best_model
+            and (evaluated or not held_out)
+            and all(self._metric not in m for m in history[::-1])
+        ):
+            raise unknown_name("metric_for_best_model", self._metric, history[-1])
+        if held_out and evaluated and self.best(history, step) == step:
+            return True
+        if config.save_steps:
+            return step % config.save_steps == 0
+        return self._ranks.lead(lambda: monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES)
+
+    def best(self, history: list[Metrics], *also: int) -> int | None:
+        steps = [step for step in (*self.shelf.steps, *also) if step > self.best_after or not self._is_held_out]
+        return best_step(history, steps, self._metric, self._config.greater_is_better)
+
+    def named(self, step: int | str, history: list[Metrics]) -> Checkpoint:
+        if (found := self.best(history) if step == "best" else step) is None:
+            on = " on this held-out data" * bool(self.best_after)
+            raise GroupwiseError(f"No checkpoint is the best, since none of their steps has {self._metric}{on}.")
+        if found not in self.shelf.steps:
+            raise GroupwiseError(f"There is no checkpoint of step {step!r}. Use 'best', or one of {self.shelf.steps}.")
+        return self.shelf.at(int(found))
+
+    def save(self, step: int, history: list[Metrics], parts: Callable[[dict[str, int]], Mapping[str, Any]]) -> bool:
+        """Returns whether the step has a checkpoint. `parts` is given the sizes of the logs."""
+        if not step or not self._config.save_total_limit:
+            return False
+        with self._explained():
+            if step not in self.shelf.steps:
+                self.shelf.add(step, parts(self._write(self._folder.flushed_sizes)))
+                self._saved_at = monotonic()
+            self._write(self._folder.mark_checkpointed)
+            self.shelf.keep_only(self._config.save_total_limit, self.best(history))
+        return True
+
+    def _refuse_to_go_back(self, stored: Mapping[str, Any], steps_logged: int) -> None:
+        """Steps are taken again only after a kill, and never in place of a run whose checkpoints were deleted."""
+        is_complete = steps_logged >= stored["steps"]
+        if self.resumed is None:
+            keeps_none = not (self._config.save_total_limit and stored["save_total_limit"])
+            if self._folder.has_had_weights or is_complete or (steps_logged and keeps_none):
+                raise FolderTaken(self.path, "that has no checkpoint to continue from")
+        elif is_complete and (self.path / FINISHED).exists() and self.shelf.newest_found < steps_logged:
+            raise FolderTaken(self.path, f"that has finished, and has no checkpoint of its last step, {steps_logged}")
+
+    def _write(self, work: Callable[[], Any]) -> Any:
+        def on_the_first_rank() -> Any:
+            with self._explained():
+                if not self._folder.claimed:
+                    self._folder.claim()
+                if self.log_sizes is not None:
+                    self.shelf.tidy()
+                    self._folder.start(self._recipe, self.log_sizes)
+                return work()
+
+        result = self._ranks.lead(on_the_first_rank)
+        self.log_sizes = None
+        return result
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            steps = self.shelf.steps
+            intact = f" The checkpoint of step {steps[-1]} is intact." if steps else ""
+            explained = CannotWrite(
+                f"Cannot write to {self.path}: {error.strerror or error}.{intact} Make room, and run this again."
+            )
+            vars(explained).update(vars(error))  # whether every rank has it
+            raise explained from error
+
+
+class Shelf:
+    def __init__(self, folder: Path, ranks: Ranks) -> None:
+        self._folder, self._ranks = folder, ranks
+        names = ranks.lead(lambda: [path.name for path in folder.glob("step-*")])
+        self.steps = sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[1-9]\d*", name))
+        self.newest_found = max(self.steps, default=0)  # whole or not
+        self._damaged: list[int] = []
+
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self._folder / f"step-{step}", self._ranks)
+
+    def newest_whole(self) -> Checkpoint | None:
+        faults: list[str] = []
+        while self.steps and (damage := self.at(self.steps[-1]).damage()):
+            faults.append(f"The checkpoint {self.at(self.steps[-1]).path} is damaged: {damage}.")
+            self._damaged.append(self.steps.pop())
+        if faults and not self.steps:
+            raise GroupwiseError(f"{' '.join(faults)} There is no other. Restore it, or remove it to start again.")
+        if faults:
+            warn(f"{' '.join(faults)} The run continues from step {self.steps[-1]} instead.")
+        return self.at(self.steps[-1]) if self.steps else None
+
+    def tidy(self) -> None:
+        """On the first rank. Removes what a killed save left, and sets damaged checkpoints aside."""
+        for leftover in list(self._folder.glob(".*-step-*")):
+            rmtree(leftover)
+        while self._damaged:
+            path = self.at(self._damaged.pop()).path
+            remove_folder(aside := path.with_name(f"damaged-{path.name}"))
+            path.rename(aside)
+
+    def add(self, step: int, parts: Mapping[str, object]) -> None:
+        self.at(step).write(parts)
+        self.steps.append(step)
+
+    def keep_only(self, newest: int, best: int | None) -> None:
+        for step in [step for step in self.steps[:-newest] if step != best]:
+            self.steps.remove(step)
+            self._ranks.lead(partial(remove_folder, self.at(step).path))
+
+
+def best_step(history: Sequence[Mapping[str, float]], among: Sequence[int], metric: str, greater: bool) -> int | None:
+    """Of equal ones, the earliest."""
+
+    def merit(metrics: Mapping[str, float]) -> tuple[float, float]:
+        # Where rewards are negative, no score is known to be bad enough for a failure, so the fewest come first.
+        by_failures = greater and metric == "eval/reward" and metrics[metric] <= 0
+        return -metrics.get("eval/failed", 0) * by_failures, metrics[metric] if greater else -metrics[metric]
+
+    scored = [each for each in history if each["step"] in among and not math.isnan(each.get(metric, math.nan))]
+    return int(max(scored, key=merit)["step"]) if scored else None

@@ -1,0 +1,124 @@
+"""Refuses a checkpoint of another run, by what a recipe cannot show: the data, the weights and the optimizer.
+
+Each check comes before anything is restored. A checksum that an older checkpoint lacks counts as equal.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import asdict
+from pathlib import Path, PurePath
+from typing import Any
+
+from groupwise.checkpoint.format import Checkpoint
+from groupwise.checkpoint.migration import migrate_place
+from groupwise.config import TrainConfig
+from groupwise.data.feed import Feed
+from groupwise.data.prompt_template import with_dotted_names_as_text
+from groupwise.errors import FolderTaken, GroupwiseError
+from groupwise.learner.optimizer import Optimizer, settings_of
+from groupwise.objective.objective import Objective
+from groupwise.reporting.records import plain
+from groupwise.rollout.offline import OfflineData
+
+# They change speed, memory, what is kept or what ends a run, and the update by rounding at most.
+MAY_CHANGE = (
+    *("token_budget", "gradient_checkpointing", "bf16", "torch_compile", "device", "fsdp", "progress", "output_dir"),
+    *("vllm_server_base_url", "vllm_server_timeout", "max_staleness"),
+    *("eval_steps", "save_steps", "save_total_limit", "metric_for_best_model", "greater_is_better"),
+    *("check_rewards", "on_reward_error", "reward_timeout", "reward_workers", "reward_concurrency", "episode_timeout"),
+    *("report_to", "project", "run_name"),
+)
+_PLACES = ("model", "ref_model", "data", "conversations")
+# No optimizer changes these as it goes, so they can be read from the state of a checkpoint that lists no settings.
+_FIXED_SETTINGS = ("initial_lr", "betas", "eps", "weight_decay", "momentum", "nesterov", "dampening", "amsgrad")
+
+
+Data = Feed | OfflineData
+
+
+def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
+    """Between a run folder's recipe and this run's. An option that the folder's release lacked had its default."""
+    defaults = {"config": asdict(TrainConfig()), "objective": Objective().options}
+    known = {key: plain(values) | theirs.get(key, {}) for key, values in defaults.items()}
+    there, here = dict(_options({**theirs, **known})), dict(_options(plain(ours)))
+    if there["lr_scheduler_type"] == "constant" and here["steps"] > there["steps"]:
+        there["steps"] = here["steps"]
+    if (template := there["prompt_template"]) and with_dotted_names_as_text(template) == here["prompt_template"]:
+        there["prompt_template"] = here["prompt_template"]  # 0.1.0 stored it. The checksums tell if the prompts differ
+    # peft adds keys from one release to the next.
+    names = [name for name in here | there if (name in here and name in there) or "." not in name]
+    changed = [name for name in names if there.get(name) != here.get(name) and name in {*here, *theirs}]
+    return [f"{name} is {there.get(name)!r:.60} there and {here.get(name)!r:.60} here" for name in changed]
+
+
+def _options(recipe: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    for key, value in recipe.items():
+        if key in ("config", "objective"):
+            yield from ((name, item) for name, item in value.items() if name not in MAY_CHANGE)
+        elif key == "peft_config":
+            yield key, "set"
+            unread = ("peft_version", "base_model_name_or_path")
+            yield from ((f"{key}.{name}", item) for name, item in value.items() if name not in unread)
+        else:
+            yield key, _without_folders(value) if key in _PLACES else value
+
+
+def _without_folders(place: Any) -> Any:
+    """A project may move. A checkpoint's own checksums tell whether these are the same weights and prompts."""
+    if isinstance(place, list):
+        return [each | {"data": _without_folders(each["data"])} for each in place]
+    return place and PurePath(place).name
+
+
+class AnotherRun(GroupwiseError):
+    """Not a FolderTaken, on which the command would try the next folder with data that has been read."""
+
+    @classmethod
+    def in_folder(cls, folder: Path, which: str) -> "AnotherRun":
+        return cls(str(FolderTaken(folder, which)))
+
+
+def skip_ahead(data: Data, checkpoint: Checkpoint, run: Mapping[str, Any]) -> str | None:
+    """Puts the data where the checkpoint stood, and says how it differs, if it does. Nothing is sampled."""
+    saved = run["data"]
+    if checkpoint.format_version == 1:
+        is_the_same = migrate_place(data, run, checkpoint.path.parents[1])
+    else:
+        data.seek(saved)
+        is_the_same = data.position == saved
+    if not is_the_same and (size := data.position["size"]) != saved["size"]:
+        return f"the number of prompts is {saved['size'] or 'a stream'} there and {size or 'a stream'} here"
+    if not is_the_same:
+        return "the tokens of its prompts, or their order, differ from this run's"
+    theirs, ours = run["data_checksums"] if checkpoint.format_version > 1 else {}, data.checksums
+    changed = [name for name, value in theirs.items() if ours.get(name, value) != value]
+    return f"this run's differs in its {' and '.join(changed)}" if changed else None
+
+
+def weights_difference(saved: Mapping[str, Any], ours: Mapping[str, Any], is_latest: Callable[[], bool]) -> str | None:
+    """The model must have the run's first weights, or those of the checkpoint if it has been trained in place."""
+    if "checksum" in saved:
+        is_first = saved["checksum"] == ours["checksum"]
+    else:  # an older checkpoint has only a sample, which covers the weights that are drawn anew at each start
+        is_first = saved["trained"] == ours["trained"] or (ours["partly_random"] and saved["name"] == ours["name"])
+    if saved["frozen"] != ours["frozen"] or not (is_first or is_latest()):
+        return (
+            f"that started from other weights, those of {saved['name']!r}, and this model has neither those nor the "
+            "run's latest. If your program draws any weights at random, it must use the same seed"
+        )
+    if saved.get("ref_model", ours.get("ref_model")) != ours.get("ref_model"):
+        return "whose ref_model has other weights than this one"
+    return None
+
+
+def optimizer_differences(checkpoint: Checkpoint, run: Mapping[str, Any], optimizer: Optimizer) -> dict[str, str]:
+    """By the setting's name. Restoring the optimizer would silently put the checkpoint's settings back."""
+    saved = run.get("optimizer")
+    if saved is None:
+        stored = settings_of(checkpoint.read("optimizer", key="groups"))
+        saved = {name: stored[name] for name in _FIXED_SETTINGS if name in stored}
+    ours = {"class": optimizer.kind, **optimizer.settings}
+    return {
+        name: f"the optimizer's {name.removeprefix('initial_')} is {value!r:.60} there and {ours[name]!r:.60} here"
+        for name, value in saved.items()
+        if ours.get(name, value) != value
+    }

@@ -1,0 +1,170 @@
+"""`TrainConfig`: everything about a run but the model, the data, the rewards and the objective."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from groupwise.checks import address, each, flag, mapping, number, one_of, option, optional, text, whole
+from groupwise.data.masking import STRATEGIES
+from groupwise.data.prompt_template import columns_in
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.errors import GroupwiseError
+from groupwise.objective.objective import option_names
+from groupwise.reporting.trackers import NAMES as TRACKERS
+
+_TRL_NAMES = {
+    "num_generations": "group_size",
+    "max_completion_length": "max_new_tokens",
+    "max_steps": "steps",
+    "use_vllm": "vllm_server_base_url",
+    "resume_from_checkpoint": "the same output_dir, and the run continues",
+    "max_tool_calling_iterations": "max_turns",
+    "num_train_epochs": "steps",
+    "per_device_train_batch_size": "prompts_per_batch for the batch, and token_budget for memory",
+    "gradient_accumulation_steps": "prompts_per_batch for the batch, and token_budget for memory",
+}
+
+
+def _folder(name: str, value: Any) -> str:
+    return text(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+
+
+def _device(name: str, value: Any) -> str:
+    return text(name, str(value) if isinstance(value, torch.device) else value)
+
+
+def _url(name: str, value: Any) -> str:
+    """With or without the /v1 that clients of its OpenAI routes add."""
+    return address(name, value).without_suffix("/v1")
+
+
+def _policy_or_score(name: str, value: Any) -> str | float:
+    return one_of(("stop", "unscored"))(name, value) if isinstance(value, str) else number()(name, value)
+
+
+def _trackers(name: str, value: Any) -> tuple[str, ...]:
+    named = each(one_of((*TRACKERS, "none")))(name, value or ())
+    return tuple(tracker for tracker in TRACKERS if tracker in named)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainConfig(SamplingParams):
+    """The settings of a run, the sampler's among them. docs/training.md describes each."""
+
+    steps: int = option(100, whole(at_least=1))  # optimizer steps
+    prompts_per_batch: int = option(8, whole(at_least=1))
+    group_size: int = option(8, whole(at_least=1))
+    steps_per_generation: int = option(1, whole(at_least=1))  # updates that share out one rollout batch
+    num_iterations: int = option(1, whole(at_least=1))  # passes over it
+    resample_rounds: int = option(0, whole(at_least=0))  # in which tied groups are replaced
+    masking_strategy: str | None = option(None, optional(one_of(STRATEGIES)))  # None: what the policy wrote
+    per_turn_advantages: bool = option(False, flag)
+    seed: int = option(0, whole(at_least=0))
+
+    learning_rate: float = option(1e-6, number(at_least=0))
+    lr_scheduler_type: str = option("linear", one_of(("constant", "linear", "cosine")))
+    warmup_steps: int = option(0, whole(at_least=0))
+    weight_decay: float = option(0.0, number(at_least=0))
+    adam_beta1: float = option(0.9, number(at_least=0, below=1))
+    adam_beta2: float = option(0.999, number(at_least=0, below=1))
+    adam_epsilon: float = option(1e-8, number(above=0))
+    optim: str = option("adamw", one_of(("adamw", "adamw_8bit")))
+    max_grad_norm: float | None = option(1.0, optional(number(at_least=0)))  # None or 0: no clipping
+
+    router_aux_loss_coef: float | None = option(None, optional(number(at_least=0)))  # None: the model's own
+
+    sync_ref_model: bool = option(False, flag)  # makes the reference a moving average of the policy
+    ref_model_sync_steps: int = option(512, whole(at_least=1))
+    ref_model_mixup_alpha: float = option(0.6, number(above=0, at_most=1))  # the policy's share
+
+    prompt_column: str = option("prompt", text)
+    prompt_template: str | None = option(None, optional(text))
+    system_prompt: str | None = option(None, optional(text))
+    use_chat_template: bool = option(False, flag)  # makes a plain-text prompt a user's message
+    chat_template_kwargs: dict[str, Any] | None = option(None, optional(mapping))
+    split_special_tokens: bool = option(True, flag)  # their text, in data that goes into a chat, stays text
+    processor_kwargs: dict[str, Any] | None = option(None, optional(mapping))  # how pictures are sized and split
+    max_prompt_length: int | None = option(None, optional(whole(at_least=1)))
+    shuffle_dataset: bool | None = option(None, optional(flag))  # None: all but streams
+    check_rewards: bool = option(True, flag)
+    on_reward_error: str | float = option("stop", _policy_or_score)
+    reward_workers: int | None = option(None, optional(whole(at_least=1)))  # None: in this process
+    reward_concurrency: int = option(256, whole(at_least=1))  # calls of one async reward at a time
+    reward_timeout: float | None = option(600.0, optional(number(above=0, at_most=1e6)))  # seconds for one call
+
+    token_budget: int | None = option(None, optional(whole(at_least=1)))  # None: to fit the device
+    gradient_checkpointing: bool | None = option(None, optional(flag))  # None: when a group needs it
+    bf16: bool | None = option(None, optional(flag))  # None: on a GPU
+    torch_compile: bool | None = option(None, optional(flag))  # None: when the run is long enough to gain
+    device: str | None = option(None, optional(_device))
+    fsdp: bool = option(False, flag)  # shares out weights, gradients and the optimizer's state among the ranks
+
+    vllm_server_base_url: str | None = option(None, optional(_url))  # None: the built-in sampler
+    vllm_server_timeout: float = option(600.0, number(above=0, at_most=1e6))  # seconds for one request
+    sampler_correction: bool = option(True, flag)
+    max_staleness: int = option(0, whole(at_least=0))  # rollout batches that are sampled ahead
+
+    eval_steps: int | None = option(None, optional(whole(at_least=1)))  # None: only after the last step
+    save_steps: int | None = option(None, optional(whole(at_least=1)))  # None: every ten minutes
+    save_total_limit: int = option(2, whole(at_least=0))  # beside the best. 0: no checkpoints
+    metric_for_best_model: str | None = option(None, optional(text))  # None: eval/reward, or else reward
+    greater_is_better: bool = option(True, flag)
+
+    output_dir: str | None = option(None, optional(_folder))
+    progress: bool = option(True, flag)
+    report_to: tuple[str, ...] = option((), _trackers)
+    project: str = option("groupwise", text)
+    run_name: str | None = option(None, optional(text))  # None: the run folder's name
+
+    def __new__(cls, *_: Any, **given: Any) -> "TrainConfig":
+        # The nearest spelling would mislead here: num_generations is not num_iterations.
+        for name in given:
+            if name in _TRL_NAMES:
+                raise GroupwiseError(f"TRL's {name} is not an option here. Use {_TRL_NAMES[name]}.")
+            if name in option_names():
+                raise GroupwiseError(f"{name} belongs to the objective: Objective.preset(..., {name}=...).")
+        return super().__new__(cls, **given)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.temperature == 0:
+            raise GroupwiseError(
+                "temperature must be above 0 for training, or a group's completions are all the same. "
+                "For greedy answers, use evaluate(..., temperature=0)."
+            )
+        if self.prompt_template is not None:
+            if self.prompt_column != "prompt":
+                raise GroupwiseError("prompt_template and prompt_column both say what the prompt is. Keep one.")
+            if not columns_in(self.prompt_template):
+                raise GroupwiseError("prompt_template names no column. Write one in braces, as in 'Solve: {question}'.")
+        if not self.sync_ref_model:
+            self.refuse_changed(("ref_model_sync_steps", "ref_model_mixup_alpha"), unless="sync_ref_model")
+        elif self.ref_model_sync_steps >= self.steps:
+            raise GroupwiseError(
+                f"With ref_model_sync_steps={self.ref_model_sync_steps}, the reference would never move within "
+                f"{self.steps} steps. Lower it."
+            )
+        if self.vllm_server_base_url is None:
+            of_a_server = ("vllm_server_timeout", "sampler_correction", "max_staleness")
+            self.refuse_changed(of_a_server, unless="vllm_server_base_url")
+        if self.output_dir is None or not self.save_total_limit:
+            of_checkpoints = ("save_steps", "metric_for_best_model", "greater_is_better")
+            self.refuse_changed(of_checkpoints, unless="save_total_limit above 0" if self.output_dir else "output_dir")
+        if self.output_dir is None and self.save_total_limit:
+            self.refuse_changed(["save_total_limit"], unless="output_dir")
+        if self.output_dir is None:
+            self.refuse_changed(["report_to"], unless="output_dir")
+        if not {"wandb", "trackio"} & set(self.report_to):
+            self.refuse_changed(["project", "run_name"], unless="wandb or trackio in report_to")
+        if self.resample_rounds and self.group_size == 1:
+            raise GroupwiseError("With group_size=1 every group is tied. Raise it, or remove resample_rounds.")
+        if self.steps_per_generation > (rows := self.prompts_per_batch * self.group_size):
+            raise GroupwiseError(
+                f"steps_per_generation={self.steps_per_generation} cannot share out {rows} completions. "
+                "Lower it, or raise prompts_per_batch."
+            )
+
+    def sampling(self, **changes: Any) -> SamplingParams:
+        return SamplingParams(**{name: getattr(self, name) for name in SamplingParams.names()} | changes)

@@ -1,0 +1,123 @@
+"""Where the assistant's turns lie in a rendered chat, found without generation tags.
+
+Many templates rewrite earlier text as a chat grows, so a shorter chat's length says nothing. Instead, the same chat is
+rendered with a mark in place of the turn, and what the two texts share is not the turn's.
+"""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+from groupwise.data.chat.template import Chat
+from groupwise.errors import GroupwiseError
+from groupwise.types import Message, Span, shared_length
+
+# Digits, so that no template quotes, escapes or trims them.
+_MARK, _NEXT = "730194658207316", "961538027419852"
+_MARKED_TURN: Message = {"role": "assistant", "content": _MARK}
+_USER: Message = {"role": "user", "content": "Go."}
+
+
+class Tail(NamedTuple):
+    """A rendered chat from the end of what the assistant said in a turn."""
+
+    text: str
+    closer: str  # the end-of-turn token with which `text` starts; empty if the template has none
+
+
+def tail_of(
+    chat: Chat, source: str, messages: Sequence[Message], turn: int, stop_ids: Collection[int], *, prompting: bool
+) -> Tail:
+    before, later = [*messages[:turn], _marked(messages[turn])], messages[turn + 1 :]
+    _, found, text = chat.render(source, [*before, *later], prompting=prompting).partition(_MARK)
+    if not found:
+        raise GroupwiseError(f"{source}: the model's chat template leaves out message {turn + 1}, the assistant's.")
+    # Up to the next message's own text, in which a special token would end nothing.
+    gap = chat.render(source, [*before, *({**each, "content": _NEXT} for each in later)]).partition(_MARK)[2]
+    gap = gap.partition(_NEXT)[0]
+    added = chat.tokenizer.added_tokens_decoder
+    token_ids = chat.encode(source, gap)["input_ids"]
+    closers = [token for token in token_ids if token in stop_ids or (token in added and added[token].special)]
+    # The closing tag of a call may be a special token too, and so may one that touches the end-of-turn token.
+    reach = len(closers) if "tool_calls" in messages[turn] else 2 if chat.tokenizer.decode(closers[:2]) in gap else 1
+    closers = [token for token in closers[:reach] if token in stop_ids] or closers
+    closer = chat.tokenizer.decode(closers[:1]).strip()
+    if closer and closer in gap:
+        return Tail(text[gap.find(closer) :], closer)
+    if "tool_calls" in messages[turn]:  # nothing tells the call's last brackets from what follows them
+        return tail_of(chat, source, [*messages[:turn], _MARKED_TURN, *later], turn, stop_ids, prompting=prompting)
+    return Tail(text, "")
+
+
+def end_of_turn_ids(chat: Chat, declared: Collection[int]) -> set[int]:
+    """The token with which the template closes the assistant's last turn. A base model's config may not name it."""
+    try:
+        closer = tail_of(chat, "", [_USER, _MARKED_TURN], 1, declared, prompting=False).closer
+    except GroupwiseError:  # there is no template, or it wants other messages
+        return set()
+    return (
+        {chat.tokenizer.convert_tokens_to_ids(closer)} & chat.tokenizer.added_tokens_decoder.keys() if closer else set()
+    )
+
+
+def assistant_spans(
+    chat: Chat, source: str, messages: Sequence[Message], *, prompting: bool = False
+) -> tuple[list[int], dict[int, Span]]:
+    """The chat's tokens, and by its place among the messages, each assistant turn's. Its end-of-turn token is in."""
+    if not chat.tokenizer.is_fast:
+        raise GroupwiseError("Finding the assistant's turns needs a fast tokenizer. Load it with use_fast=True.")
+    text = chat.render(source, messages, prompting=prompting)
+    encoded = chat.encode(source, text, offsets=True)
+    headers, spans, stop = _headers(chat, source), {}, 0
+    for turn in (place for place, message in enumerate(messages) if message["role"] == "assistant"):
+        start = _start(text, _with_other_turn(chat, source, messages, turn, prompting), headers, stop)
+        tail = tail_of(chat, source, messages, turn, {chat.tokenizer.eos_token_id}, prompting=prompting)
+        stop = len(text) - shared_length(text[::-1], tail.text[::-1])
+        if tail.closer and not text.endswith(tail.text):
+            raise GroupwiseError(
+                f"{source}: the end of message {turn + 1} cannot be found, since the model's chat template lets it "
+                "change later text. Pass this conversation as input_ids with an assistant_mask."
+            )
+        stop += len(tail.closer)
+        inside = [
+            place for place, (left, right) in enumerate(encoded["offset_mapping"]) if right > start and left < stop
+        ]
+        if inside:
+            spans[turn] = (inside[0], inside[-1] + 1)
+    return encoded["input_ids"], spans
+
+
+def _marked(turn: Message) -> Message:
+    """The mark is the last thing said."""
+    if "tool_calls" not in turn:
+        return _MARKED_TURN
+    calls = [{**call, "function": {"name": call["function"]["name"], "arguments": {}}} for call in turn["tool_calls"]]
+    calls[-1]["function"]["arguments"]["mark"] = int(_MARK)
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _with_other_turn(chat: Chat, source: str, messages: Sequence[Message], turn: int, prompting: bool) -> str:
+    def rendered(other: Message) -> str:
+        return chat.render(source, [*messages[:turn], other, *messages[turn + 1 :]], prompting=prompting)
+
+    try:
+        return rendered(
+            {"role": "assistant", "content": "#" if str(messages[turn]["content"]).lstrip()[:1] != "#" else "%"}
+        )
+    except GroupwiseError:  # a tool's result follows, and the template wants its call
+        return rendered(_marked(messages[turn]))
+
+
+def _headers(chat: Chat, source: str) -> tuple[str, str]:
+    """The generation prompt, and the part of it that stays in a past turn. A prefilled think tag may not."""
+    asked, prompted = chat.render(source, [_USER]), chat.render(source, [_USER], prompting=True)
+    start, past = shared_length(asked, prompted), chat.render(source, [_USER, _MARKED_TURN, _USER])
+    return prompted[start:], prompted[start : shared_length(prompted, past)]
+
+
+def _start(text: str, other: str, headers: tuple[str, str], earliest: int) -> int:
+    (whole, lasting), parting = headers, shared_length(text, other)
+    # A token that closes one turn may also open the next.
+    found = text.rfind(lasting, max(earliest - len(lasting), 0), parting)
+    if not lasting or found < 0:
+        return parting
+    return found + len(whole if text.startswith(whole, found) else lasting)

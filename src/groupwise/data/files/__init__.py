@@ -1,0 +1,1 @@
+"""Reads data files, as people save them, into rows."""

@@ -1,0 +1,1 @@
+"""Prompts to tokens: the built-in engine, the fallback on `generate`, and vLLM."""

@@ -1,0 +1,108 @@
+"""The built-in engine. Members of a group share one row of the batch until they draw different tokens."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from groupwise.engine.request import Exchange, Request
+from groupwise.engine.sampler import extend
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.types import Images
+
+_MAX_REPLY_TOKENS = 512  # that one step takes in
+
+
+class Decoding(Protocol):
+    """A model part-way through some branches. It starts with one branch for each prompt."""
+
+    logits: Tensor  # (branches, vocabulary)
+
+    @property
+    def routes(self) -> list[bytes]: ...
+
+    def advance(self, parents: Sequence[int], runs: Sequence[Sequence[int]]) -> None: ...
+
+
+# From prompts, the most branches of each, the most steps, and each prompt's pictures.
+Decode = Callable[[Sequence[tuple[int, ...]], Sequence[int], int, Sequence[Images | None]], Decoding]
+
+
+class _Branch(NamedTuple):
+    requests: list[Request]
+    cached: int  # tokens that they have in common, and that the model has seen
+
+
+@dataclass(frozen=True)
+class TreeEngine:
+    decoder: Callable[[], AbstractContextManager[Decode]]
+    cache_tokens: int
+    max_rows: int = 256  # bounds the rows x vocabulary tensors of one step
+
+    def __call__(self, groups: Sequence[list[Request]], settings: SamplingParams, exchange: Exchange) -> None:
+        with self.decoder() as decode:
+            for wave in self._waves(groups, settings.max_new_tokens):
+                self._complete(decode, wave, settings, exchange)
+
+    def _complete(
+        self, decode: Decode, wave: list[list[Request]], settings: SamplingParams, exchange: Exchange
+    ) -> None:
+        prompts, images = (
+            [requests[0].prompt.token_ids for requests in wave],
+            [requests[0].prompt.images for requests in wave],
+        )
+        decoding = decode(prompts, [len(requests) for requests in wave], settings.max_new_tokens - 1, images)
+        branches = computed = [_Branch(requests, 0) for requests in wave]
+        while True:
+            _draw(computed, decoding, settings)
+            exchange([request for branch in branches for request in branch.requests])
+            if not (children := _children(branches)):
+                return
+            decoding.advance([parent for parent, _ in children], [run for _, run in children])
+            branches = [
+                _Branch(requests, branches[parent].cached + len(run)) for (parent, run), requests in children.items()
+            ]
+            computed = [branch for branch, (_, run) in zip(branches, children, strict=True) if run]
+
+    def _waves(self, groups: Sequence[list[Request]], max_new_tokens: int) -> Iterator[list[list[Request]]]:
+        """As many groups at a time as fit the cache at full length. A group that is too large comes in parts."""
+        most_rows = min(self.max_rows, max(1, self.cache_tokens // max_new_tokens))
+        parts = [
+            requests[start : start + most_rows] for requests in groups for start in range(0, len(requests), most_rows)
+        ]
+        wave: list[list[Request]] = []
+        rows = 0
+        for requests in sorted(parts, key=lambda requests: len(requests[0].prompt.token_ids)):
+            rows += len(requests)
+            tokens = (len(wave) + 1) * len(requests[0].prompt.token_ids) + rows * max_new_tokens
+            if wave and (rows > most_rows or tokens > self.cache_tokens):
+                yield wave
+                wave, rows = [], len(requests)
+            wave.append(requests)
+        if wave:
+            yield wave
+
+
+def _draw(branches: list[_Branch], decoding: Decoding, settings: SamplingParams) -> None:
+    """For the requests whose tokens the model has all seen. The others are still taking in a long reply."""
+    ready = [[request for request in requests if len(request.token_ids) == cached] for requests, cached in branches]
+    if rows := [row for row, requests in enumerate(ready) if requests]:
+        logits, routes = decoding.logits if len(rows) == len(ready) else decoding.logits[rows], decoding.routes
+        extend([ready[row] for row in rows], logits, settings, routes and [routes[row] for row in rows])
+
+
+def _children(branches: list[_Branch]) -> dict[tuple[int, tuple[int, ...]], list[Request]]:
+    """The requests that go on, by their parent and the tokens that they take next. One that waits takes none."""
+    children: dict[tuple[int, tuple[int, ...]], list[Request]] = {}
+    taking_replies = sum(
+        len(d.token_ids) - cached > 1 for requests, cached in branches for d in requests if not d.waiting
+    )
+    longest = max(_MAX_REPLY_TOKENS // max(taking_replies, 1), 1)
+    for parent, (requests, cached) in enumerate(branches):
+        for request in requests:
+            if request.waiting or request.finish_reason is None:
+                run = () if request.waiting else tuple(request.token_ids[cached : cached + longest])
+                children.setdefault((parent, run), []).append(request)
+    return children

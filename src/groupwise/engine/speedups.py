@@ -1,0 +1,116 @@
+"""Which speed-ups a model gets: those that its device offers, and that reproduce the path without them at start-up."""
+
+from dataclasses import replace
+from random import Random
+
+import torch
+from torch import Tensor
+
+from groupwise.engine.model_runner import decoder
+from groupwise.model.backbone import Speedup
+from groupwise.model.kernels.compile import compilable
+from groupwise.model.policy import Row, TreePolicy
+from groupwise.runtime.device import is_out_of_memory
+
+BF16 = "bf16"
+
+_TOLERANCE = 1e-3  # of a result's norm
+_BF16_TOLERANCE = 0.25  # this only tells rounding from a broken kernel
+_BF16_ALLOWANCE = 3  # for a speed-up, times the error that bfloat16 causes without it
+# Prompt lengths. FlexAttention needs whole and partial tiles, and two sizes: it compiles again for the second.
+_SHORT_TRIALS, _FLEX_TRIALS = [11], [139, 267]
+_STEPS = 5
+
+Results = dict[str, Tensor]
+
+
+def offered(policy: TreePolicy) -> list[Speedup]:
+    """Those that are worth their start-up time in any run."""
+    model = policy.model
+    if model.dtype != torch.float32:
+        return []
+    has_onednn = model.device.type == "cpu" and torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+    speedups = [Speedup.JOINED] if policy.bf16 else [Speedup.ONEDNN, Speedup.JOINED] if has_onednn else []
+    return speedups + ([Speedup.FLEX, Speedup.GRAPHS] if model.device.type == "cuda" else [])
+
+
+def sped_up(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> tuple[TreePolicy, dict[str, str]]:
+    """The policy with each of `wanted` that passes, and what went wrong with the others. `bf16` has to pass too."""
+    if not wanted:
+        return policy, {}
+    room = max(context - _STEPS - 3, 3) if context else _FLEX_TRIALS[-1]
+    lengths = [min(length, room) for length in (_FLEX_TRIALS if Speedup.FLEX in wanted else _SHORT_TRIALS)]
+    bf16, policy = policy.bf16, replace(policy, bf16=False)
+    exact, failures = _trial(policy, lengths), {}
+    limits = dict.fromkeys(exact, _TOLERANCE)
+
+    def errors_if_within(name: str, candidate: TreePolicy, bounds: dict[str, float]) -> dict[str, float] | None:
+        try:
+            got = _trial(candidate, lengths)
+        except Exception as error:  # a missing compiler, a shape that a kernel lacks, a step that waits for the host
+            if is_out_of_memory(error):
+                raise
+            detail = str(error).strip().partition("\n")[0]
+            failures[name] = f"it raised {type(error).__name__}: {detail[:160]}"
+            return None
+        errors = {part: float((got[part] - want).norm() / want.norm().clamp(min=1e-20)) for part, want in exact.items()}
+        for part, gap in errors.items():
+            if not gap <= bounds[part]:
+                failures[name] = f"its {part} are off by {gap:.1e} of their norm"
+                return None
+        return errors
+
+    loose = {part: 1.0 if part.startswith("gradients") else _BF16_TOLERANCE for part in exact}
+    if bf16 and (rounding := errors_if_within(BF16, replace(policy, bf16=True), loose)):
+        policy = replace(policy, bf16=True)
+        limits = {part: _TOLERANCE + _BF16_ALLOWANCE * gap for part, gap in rounding.items()}
+    for speedup in wanted:
+        candidate = replace(policy, speedups=(*policy.speedups, speedup))
+        if speedup == Speedup.COMPILE and not compilable(policy.layers):
+            failures[speedup] = "the model has no decoder layers that run transformers' own forward pass"
+        elif errors_if_within(speedup, candidate, limits):
+            policy = candidate
+    return policy, failures
+
+
+def _trial(policy: TreePolicy, lengths: list[int]) -> Results:
+    # On a CPU the rarer passes are tested, and many runs would wait for nothing while they compile.
+    results = [_passes(policy, length, rarer_too=len(lengths) > 1) for length in lengths]
+    return {part: torch.cat([each[part].flatten() for each in results]) for part in results[0]}
+
+
+def _passes(policy: TreePolicy, length: int, *, rarer_too: bool) -> Results:
+    """Prompts with a common start and branches that fork and end. Differences drop what all the values share."""
+    random, vocabulary = Random(0), range(min(policy.head.layer.out_features, 1000))
+
+    def tokens(count: int) -> tuple[int, ...]:
+        return tuple(random.choices(vocabulary, k=count))
+
+    start = tokens(length - 2)
+    prompts = [start + tokens(2), start + tokens(1)]
+    rows = [Row(prompt, tokens(_STEPS)) for prompt in prompts * 2]
+    logps, gradients = _differentiated(policy, rows, checkpointing=False)
+    results = {"log-probs": logps.diff(), "gradients": gradients}
+    if rarer_too:
+        results["gradients with checkpointing"] = _differentiated(policy, rows, checkpointing=True)[1]
+        with torch.no_grad():
+            results["log-probs without a gradient"] = policy.logprobs(rows, 1.0)[0].diff()
+
+    logits = []
+    with decoder(policy, prefill_tokens=2 * length) as decode:
+        decoding = decode(prompts, [7, 6], _STEPS + 3)
+        for parents in ([0, 0, 0, 1, 1], [0, 0, 1, 2, 3, 3, 4], [0, 1, 2, 4, 5, 6], [1, 3, 5], [1]):
+            decoding.advance(parents, [tokens(1) for _ in parents])
+            logits.append(decoding.logits.diff())
+        decoding.advance([0, 0], [tokens(2), ()])
+        logits.append(decoding.logits.diff())
+    return results | {"logits in decoding": torch.cat(logits)}
+
+
+@torch.enable_grad()
+def _differentiated(policy: TreePolicy, rows: list[Row], *, checkpointing: bool) -> tuple[Tensor, Tensor]:
+    """Log-probs, and the gradient of the first layer, which has passed through all the others."""
+    logps, _ = policy.logprobs(rows, 1.0, checkpointing=checkpointing)
+    trained = [p for part in (*policy.layers, policy.model) for p in part.parameters() if p.requires_grad][:4]
+    gradients = torch.autograd.grad(logps.sum(), trained, materialize_grads=True)
+    return logps.detach(), torch.cat([gradient.flatten() for gradient in gradients])

@@ -1,0 +1,126 @@
+"""The load-time check: a model gets the tree path only if that reproduces its own forward pass."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from groupwise.calling import described
+from groupwise.engine.model_runner import decoder
+from groupwise.errors import GroupwiseError
+from groupwise.model.attention.interface import UnsupportedModel
+from groupwise.model.lm_head import Head
+from groupwise.model.policy import PlainPolicy, Policy, Row, TreePolicy
+from groupwise.model.prefix_tree import PrefixTree
+from groupwise.model.vision import model_inputs
+from groupwise.runtime.device import is_out_of_memory
+from groupwise.types import Prompt
+
+Result = TypeVar("Result")
+
+_TOLERANCE = 1e-3  # of the logits' standard deviation
+
+
+def choose_policy(model: PreTrainedModel) -> Policy:
+    """A `TreePolicy` where that is right on text, and otherwise a `PlainPolicy` with the reason."""
+    policy = _or_why_not(lambda: _checked_tree_policy(model.eval()))
+    return PlainPolicy(model, policy) if isinstance(policy, str) else policy
+
+
+@torch.no_grad()
+def check_images(policy: Policy, prompt: Prompt) -> str | None:
+    """Why the tree is wrong on pictures, if it is. Their tokens may attend both ways, or features join later layers."""
+    assert prompt.images is not None
+    model, (*start, last) = policy.model, prompt.token_ids
+    try:
+        expected = model(**model_inputs(model, prompt.images, prompt.token_ids), use_cache=False).logits[:, -1]
+    except (ValueError, RuntimeError, IndexError) as error:
+        if is_out_of_memory(error):
+            raise
+        raise GroupwiseError(
+            "The model refuses what its processor makes of a picture. Check that the processor is its own, and that "
+            f"processor_kwargs agree: a tile of another size needs another image_seq_len. ({error})"
+        ) from error
+
+    def check() -> None:
+        if isinstance(policy, TreePolicy):
+            with decoder(policy, prefill_tokens=len(start)) as decode:
+                decoding = decode([tuple(start)], [1], 1, [prompt.images])
+                decoding.advance([0], [[last]])
+            _compare(decoding.logits, expected, "after a picture")
+
+    return _or_why_not(check)
+
+
+@torch.no_grad()
+def _or_why_not(check: Callable[[], Result]) -> Result | str:
+    try:
+        return check()
+    except UnsupportedModel as reason:
+        return str(reason)
+    except Exception as error:  # a model that was not written for a packed row can fail in any way
+        if is_out_of_memory(error):
+            raise
+        return f"on a packed row it raised {described(error)}"
+
+
+def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
+    layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    if others := sorted(set(layer_types) - {"full_attention", "sliding_attention"}):
+        raise UnsupportedModel(f"it has {' and '.join(others)} layers, which would carry state between branches")
+    policy = TreePolicy(model, _measured_head(model))
+
+    # Two prompts with a common start, one of which forks.
+    vocabulary = min(policy.head.layer.out_features, 1000)
+    a, b, c, d, e, f, g, h, i = (torch.randperm(vocabulary, generator=torch.Generator().manual_seed(0)).repeat(9))[
+        :9
+    ].tolist()
+    sequences = [(a, b, c, d, e, f), (a, b, c, d, g, h), (a, b, i, g, e, d)]
+    token_ids = torch.tensor(sequences, device=model.device)
+    expected = model(input_ids=token_ids, use_cache=False).logits
+
+    tree = PrefixTree.of(sequences)
+    hidden = policy.backbone(tree.token_ids, tree.positions, policy.backbone.tree_attention(tree))
+    _compare(policy.head.logits(hidden)[torch.stack(tree.paths)], expected, "on a packed row")
+    logps, _ = policy.logprobs([Row(sequence[:1], sequence[1:]) for sequence in sequences], temperature=1.0)
+    chosen = expected[:, :-1].gather(2, token_ids[:, 1:, None])[..., 0]
+    _compare(logps + expected[:, :-1].logsumexp(2), chosen, "in slices of the vocabulary")
+
+    with decoder(policy, prefill_tokens=8) as decode:
+        decoding = decode([(a, b, c), (a, b, i)], [2, 1], 3)
+        decoding.advance([0, 1], [[d], [g]])
+        decoding.advance([0, 0, 1], [[e], [g], []])
+        decoding.advance([0, 1, 2], [[f], [h], [e, d]])
+    _compare(decoding.logits, expected[:, -1], "with a shared cache")
+    policy.cache_bytes_per_token = decoding.bytes_per_token
+    return policy
+
+
+def _measured_head(model: PreTrainedModel) -> Head:
+    """Finds what the model does after its last linear layer, by putting known values there.
+
+    Real logits may be too small to show a cap that would bind later in training.
+    """
+    layer = model.get_output_embeddings()
+    if type(layer) is not nn.Linear or model.base_model is model:
+        raise UnsupportedModel("its output head is not a plain linear layer")
+    tiny = 2.0**-20  # where any cap is linear
+    planted = torch.linspace(-500, 500, layer.out_features).to(layer.weight)
+    planted[0] = tiny
+    with layer.register_forward_hook(lambda _layer, _inputs, output: planted.expand_as(output).clone()):
+        logits = model(input_ids=torch.ones(1, 1, dtype=torch.long, device=model.device), use_cache=False).logits[0, 0]
+    softcap = getattr(model.config.get_text_config(), "final_logit_softcapping", None)
+    head = Head(layer, float(logits[0]) / tiny, softcap or None)
+    if logits.shape != planted.shape or not torch.allclose(
+        head.finish(planted), logits.to(planted), rtol=1e-5, atol=1e-5
+    ):
+        raise UnsupportedModel("it changes its logits after the output head in a way we do not know")
+    return head
+
+
+def _compare(ours: Tensor, theirs: Tensor, where: str) -> None:
+    gap = (ours - theirs).abs().max()
+    if not gap <= _TOLERANCE * theirs.std():
+        raise UnsupportedModel(f"its logits {where} differ from its own by {gap:.1e}")

@@ -1,0 +1,60 @@
+"""Asks a vLLM server how it was started, and refuses one that does not suit the run, before any weights load."""
+
+from dataclasses import dataclass
+
+import torch
+
+from groupwise.engine.vllm.client import VllmServer
+from groupwise.errors import GroupwiseError
+from groupwise.model.loading import ModelSource
+from groupwise.model.policy import Policy
+from groupwise.reporting.diagnosis.faults import FLOAT32_GAP, HALF_PRECISION_GAP
+
+
+@dataclass(frozen=True)
+class Server:
+    http: VllmServer
+    base_model: str
+    dtype: torch.dtype
+    max_lora_rank: int  # 0 if it takes no adapters
+    takes_nccl: bool
+    on_cpu: bool
+    untied: bool  # it was told to keep a head of its own, apart from the embeddings
+
+
+def checked_server(url: str, timeout: float, source: ModelSource, longest: int | None) -> Server:
+    """Reads the server's settings and checks them. `longest` is the most tokens in a prompt with its completion."""
+    if source.processor:
+        raise GroupwiseError("Pictures are not sent to vLLM. Remove vllm_server_base_url for a vision model.")
+    http = VllmServer(url, timeout)
+    try:
+        settings = http.call("/server_info?config_format=json")["vllm_config"]
+        model, adapters = settings["model_config"], settings.get("lora_config") or {}
+        base = next(each for each in http.call("/v1/models")["data"] if not each.get("parent"))
+    except (LookupError, TypeError, StopIteration) as error:
+        raise GroupwiseError(f"The server at {url} does not answer as vLLM does. Check the address.") from error
+    if model["logprobs_mode"] != "processed_logprobs":
+        raise GroupwiseError(
+            f"The vLLM server at {url} gives {model['logprobs_mode']}, which are not those of the tokens' draws. "
+            "Start it with --logprobs-mode processed_logprobs."
+        )
+    needed = min(filter(None, (longest, source.context_length)), default=0)
+    if needed > base["max_model_len"]:
+        raise GroupwiseError(
+            f"The vLLM server at {url} reads {base['max_model_len']:,} tokens, and a rollout may have {needed:,}. "
+            "Raise its --max-model-len, or set max_prompt_length and max_new_tokens to fit."
+        )
+    return Server(
+        http,
+        base["id"],
+        getattr(torch, model["dtype"].removeprefix("torch.")),
+        adapters.get("max_lora_rank", 0),
+        (settings.get("weight_transfer_config") or {}).get("backend") == "nccl",
+        settings["device_config"]["device"] == "cpu",
+        (model.get("hf_overrides") or {}).get("tie_word_embeddings") is False,
+    )
+
+
+def rounding_gap(policy: Policy, server: Server | None) -> float:
+    halved = policy.bf16 or (server is not None and server.dtype.itemsize < 4)
+    return HALF_PRECISION_GAP if halved else FLOAT32_GAP

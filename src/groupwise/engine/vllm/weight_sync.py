@@ -1,0 +1,164 @@
+"""Keeps a vLLM server's weights equal to the policy's: as an adapter, by NCCL, or through disk."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from random import Random
+from shutil import rmtree
+from tempfile import mkdtemp
+from typing import Any
+from uuid import uuid4
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from transformers import PreTrainedTokenizerBase
+
+from groupwise.engine.request import Request, StopRule, no_exchange
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.engine.vllm.client import ServerError
+from groupwise.engine.vllm.engine import VllmEngine
+from groupwise.engine.vllm.nccl import NcclLink
+from groupwise.engine.vllm.server_info import Server, rounding_gap
+from groupwise.errors import GroupwiseError, warn
+from groupwise.model.export import exported, plain_lora_rank
+from groupwise.model.lora import AdapterParts
+from groupwise.model.parallel import ReplicatedModel
+from groupwise.model.policy import Row
+from groupwise.model.saving import save_adapter
+from groupwise.types import Prompt
+
+_TRIAL_TOKENS = 16
+_WRONG_BEYOND = 5  # times the gap that rounding may cause
+
+
+class WeightSync:
+    def __init__(
+        self, server: Server, parallel: ReplicatedModel, tokenizer: PreTrainedTokenizerBase, output_dir: str | None
+    ) -> None:
+        self.server, self._about, self._parallel, self._tokenizer = server.http, server, parallel, tokenizer
+        self._parent = output_dir and Path(output_dir).expanduser().absolute()
+        self._as_adapter = (plain_lora_rank(parallel.model) or float("inf")) <= server.max_lora_rank
+        if getattr(parallel.policy.model, "is_quantized", False) and not self._as_adapter:
+            raise GroupwiseError(
+                "Of a quantised model, only plain LoRA can be sent. Start vLLM with --enable-lora and a "
+                "--max-lora-rank that fits."
+            )
+        if (rank := plain_lora_rank(parallel.model)) and not self._as_adapter and server.dtype.itemsize < 4:
+            raise GroupwiseError(
+                f"Merged into the server's {str(server.dtype).removeprefix('torch.')} weights, most of a young adapter "
+                f"would be rounded away. Start vLLM with --enable-lora and a --max-lora-rank of at least {rank}."
+            )
+        if server.on_cpu and not server.untied and _trains_a_tied_head(parallel.policy.model):
+            raise GroupwiseError(
+                "On a CPU, vLLM never updates a head that is tied to the embeddings. Start it with "
+                """--hf-overrides '{"tie_word_embeddings": false}' """
+                """--model-loader-extra-config '{"enable_weights_track": false}'"""
+            )
+        self._sent: int | None = None
+        self._users = 0
+        self._link: NcclLink | None = None
+        self._adapters: list[Path] = []  # that the server has been given, the newest last
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Between two uses, the model may have been changed or the server restarted."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users:
+                self._sent = None
+                self._unload(keep=0)
+
+    def send(self, step: int) -> None:
+        if self._sent == step:
+            return
+        ranks, first = self._parallel.ranks, self._sent is None
+        with self.server.paused():
+            ranks.each(lambda: None)  # until no rank has a request under way
+            with self._parallel.whole_model(frozen_too=not self._as_adapter) as model:
+                self.server.target = ranks.lead(partial(self._deliver, model))
+            self.server.version = step
+        if first and (gap := self._gap()) > _WRONG_BEYOND * rounding_gap(self._parallel.policy, self._about):
+            apart = f"The vLLM server's log-probs are {gap:.2g} a token from the model's"
+            if not self._as_adapter or getattr(self._parallel.policy.model, "is_quantized", False):
+                limits = " On a CPU, vLLM cannot reload experts or a tied head." * self._about.on_cpu
+                raise ServerError(f"{apart}, although it was sent the weights. Start it with the same model.{limits}")
+            warn(
+                f"{apart}, so it has another base model. It gets whole weights instead of the adapter, which is slower."
+            )
+            self._as_adapter = False
+            return self.send(step)
+        self._sent = step
+
+    def _deliver(self, model: Any) -> dict[str, str]:
+        """Returns what a request must say to get these weights."""
+        try:
+            name = self._send_adapter(model) if self._as_adapter else self._send_whole(model)
+        except (OSError, SafetensorError) as error:
+            raise GroupwiseError(
+                f"Cannot write the weights for vLLM: {error}. Make room, and run this again."
+            ) from error
+        self.server.call("/reset_prefix_cache", {})
+        # The server keeps its cache if any request is still running. A new salt matches nothing in it.
+        return {"model": name, "cache_salt": uuid4().hex}
+
+    def _send_adapter(self, model: Any) -> str:
+        """Under a new name each time, since the server caches by name."""
+        self._adapters.append(folder := self._new_folder())
+        save_adapter(AdapterParts.of(model), folder)
+        self.server.call("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
+        self._unload(keep=2)  # the server reads the files late
+        return folder.name
+
+    def _send_whole(self, model: Any) -> str:
+        if self._about.takes_nccl and (device := self._parallel.policy.model.device).type == "cuda":
+            self._link = self._link or NcclLink(self.server, device)
+            self._link.send(exported(model, self._about.dtype, device, self._about.untied))
+            return self._about.base_model
+        folder = self._new_folder()
+        try:
+            weights = exported(model, self._about.dtype, torch.device("cpu"), self._about.untied)
+            save_file(weights, folder / "model.safetensors")
+            self.server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        finally:
+            rmtree(folder)
+        return self._about.base_model
+
+    def _new_folder(self) -> Path:
+        if self._parent:
+            self._parent.mkdir(parents=True, exist_ok=True)
+        folder = Path(mkdtemp(prefix=".for-vllm-", dir=self._parent))
+        folder.chmod(0o755)  # the server may run as another user
+        return folder
+
+    def _unload(self, keep: int) -> None:
+        while len(self._adapters) > keep:
+            folder = self._adapters.pop(0)
+            with suppress(ServerError):  # a server that has gone must not hide why the run ended
+                self.server.send("/v1/unload_lora_adapter", {"lora_name": folder.name}, timeout=5).result()
+            rmtree(folder, ignore_errors=True)
+
+    def _gap(self) -> float:
+        """Between the two sides' log-probs of a short sample."""
+        parallel, settings = self._parallel, SamplingParams(max_new_tokens=_TRIAL_TOKENS)
+        prompt = Prompt("A trial", "", tuple(self._tokenizer.encode("once upon a time")), {})
+
+        def sampled() -> tuple[list[int], list[float]]:
+            request = Request(prompt, Random(0), StopRule(settings, set(), self._tokenizer))
+            VllmEngine(self.server)([[request]], settings, no_exchange)
+            return request.token_ids, request.logps
+
+        token_ids, theirs = parallel.ranks.lead(sampled)
+        with torch.no_grad():
+            row = Row(prompt.token_ids, tuple(token_ids))
+            ours = parallel.passes(lambda: parallel.policy.logprobs([row], 1.0)[0].cpu())[0]
+        return float((ours[0] - torch.tensor(theirs)).abs().nanmean())
+
+
+def _trains_a_tied_head(model: Any) -> bool:
+    head = model.get_output_embeddings().weight
+    return head.requires_grad and head is model.get_input_embeddings().weight

@@ -1,0 +1,315 @@
+"""One episode: the policy's turns, and the tools and environment that reply to them."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass, field, replace
+from time import monotonic
+from typing import Any, Protocol
+
+from groupwise.calling import described
+from groupwise.engine.request import Request
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.envs.environment import Environment, ProtocolError
+from groupwise.envs.tools import Toolbox, failure
+from groupwise.errors import GroupwiseError, warn
+from groupwise.event_loop import Worker
+from groupwise.types import FinishReason, Group, Message, Prompt, Rollout, ToolOutcome, Turn, shared_length
+
+_LONG_REPLY = 2000  # characters
+# Replies this quick all join the very next pass, so batches do not depend on timing and a run repeats bit for bit.
+_PATIENCE = 0.25
+_CLOSING_SECONDS = 10
+
+
+class Dialogue(Protocol):
+    """The model's own way of writing a conversation."""
+
+    def opened(self, prompt: Prompt, observation: str | None) -> Prompt: ...
+
+    def read(self, prompt: Prompt, before: Sequence[int], turn: Sequence[int], text: str) -> tuple[Message, bool]:
+        """The turn as a message, and whether it holds a tool call that cannot be read."""
+
+    def between(
+        self,
+        prompt: Prompt,
+        turn: Message,
+        last_token: int,
+        replies: Sequence[Message],
+        stop_ids: Collection[int],
+        most: int,
+    ) -> list[int] | None:
+        """The tokens from the end of one turn to the start of the next. None if they are `most` or more."""
+
+
+@dataclass(frozen=True)
+class Agent:
+    dialogue: Dialogue
+    toolbox: Toolbox
+    environment: Callable[[], Any] | None
+    most_episodes: int  # open at a time
+    context_length: int | None
+    episode: Callable[..., "Episode"] | None = None  # in place of Episode, called in the order of the rollouts
+    on_error: str | float = "stop"  # when the environment's step raises: as on_reward_error
+    warned: set[str] = field(default_factory=set)  # of whose oversized replies
+
+
+@dataclass(slots=True)
+class Reply:
+    messages: list[Message] = field(default_factory=list)
+    reward: float | None = None
+    done: bool = False
+    tool_failures: int = 0
+    tool_outcomes: tuple[ToolOutcome, ...] = ()
+
+
+class Episode:
+    """Users' code runs on the episode's own thread. All else here runs on the sampler's."""
+
+    _worker_class = Worker
+
+    def __init__(self, agent: Agent, request: Request, settings: SamplingParams, stop_ids: Collection[int]) -> None:
+        self._agent, self.request, self._settings, self._stop_ids = agent, request, settings, stop_ids
+        self._worker = self._worker_class()
+        self._environment: Environment | None = None
+        self._turns: list[Turn] = []
+        self._messages: list[Message] = []
+        self._spent = 0.0
+        self.pending: Future = Future()
+        self.deadline = 0.0
+        self.over = False
+        self.trouble: str | None = None
+
+    def reset(self, seed: int) -> None:
+        def job() -> str | None:
+            if self._agent.environment is None:
+                return None
+            self._environment = Environment(self._agent.environment, self._worker)
+            return self._environment.reset(self.request.prompt, seed)
+
+        self._submit(job)
+
+    def start(self) -> None:
+        """Once `reset` is done. A failure here is not the model's doing, so it ends the run."""
+        source = self.request.prompt.source
+        if not self.pending.done():
+            raise GroupwiseError(
+                f"The environment's reset did not return within episode_timeout={self._settings.episode_timeout:g} "
+                f"seconds, for {source}. Check that it can start, or raise that."
+            )
+        if isinstance(error := self.pending.exception(), GroupwiseError):
+            raise error
+        if error is not None:
+            raise GroupwiseError(f"Starting the environment for {source} raised {described(error)}.") from error
+        self.request.prompt = prompt = self._agent.dialogue.opened(self.request.prompt, self.pending.result())
+        context = self._agent.context_length
+        if context is not None and len(prompt.token_ids) + self._settings.max_new_tokens > context:
+            raise GroupwiseError(
+                f"With the environment's first observation, {source} has {len(prompt.token_ids)} tokens, which with "
+                f"max_new_tokens exceeds the model's context of {context}. Shorten it, or lower max_new_tokens."
+            )
+
+    def send_turn(self) -> None:
+        request, start = self.request, self.request.turn_start
+        tokens, before = request.token_ids[start:], [*request.prompt.token_ids, *request.token_ids[:start]]
+        text = request.stop.text(tokens)
+        message, malformed = self._agent.dialogue.read(request.prompt, before, tokens, text)
+        calls = message.get("tool_calls", ())
+        self._messages.append(message)
+        self._turns.append(Turn((start, len(request.token_ids)), tool_calls=len(calls) + malformed))
+        if not calls and not malformed and self._environment is None:
+            return self._end(request.finish_reason)
+        request.waiting = True
+        self._submit(lambda: self._reply(text, calls, malformed))
+
+    def take_reply(self) -> None:
+        """Once it has come, or the deadline has passed."""
+        if not self.pending.done() or self._spent > self._settings.episode_timeout:
+            self.trouble = f"ran past episode_timeout={self._settings.episode_timeout:g} seconds"
+            return self._end("timeout")
+        if isinstance(error := self.pending.exception(), ProtocolError):
+            raise error
+        if error is not None and self._agent.on_error == "stop":  # left unscored, a bad move would cost nothing
+            raise GroupwiseError(
+                f"The environment's step raised {described(error)}. It must answer any text that a model can write. "
+                "To go on, set on_reward_error to the reward that such a move gets, or to 'unscored'."
+            ) from error
+        if error is not None:
+            self.trouble = f"ended because its environment raised {described(error)}"
+            return self._end("error")
+
+        request, reply, turn = self.request, self.pending.result(), self._messages[-1]
+        self._turns[-1] = replace(
+            self._turns[-1], reward=reply.reward, tool_failures=reply.tool_failures, tool_outcomes=reply.tool_outcomes
+        )
+        if reply.done or len(self._turns) == self._settings.max_turns:
+            self._messages += reply.messages
+            return self._end(request.finish_reason if reply.done or request.finish_reason == "length" else "turns")
+        most, dialogue = self._settings.max_new_tokens, self._agent.dialogue
+        between = dialogue.between(request.prompt, turn, request.token_ids[-1], reply.messages, self._stop_ids, most)
+        if between is None:
+            self._turns[-1] = replace(self._turns[-1], oversized_reply=_oversized(reply.messages))
+        if between is None or len(request.token_ids) + len(between) >= most:
+            return self._end("length")
+        self._messages += reply.messages
+        request.start_turn(between)
+        request.waiting = False
+
+    def rollout(self, policy_version: int) -> Rollout:
+        rollout, error = self.request.rollout(policy_version), self.trouble and f"An episode {self.trouble}"
+        return replace(rollout, turns=tuple(self._turns), messages=tuple(self._messages), error=error)
+
+    def close(self) -> Future | None:
+        """Returns the closing, unless a call that hangs is in its way."""
+        hung = not self.pending.done()
+        self._worker.cancel()
+        closing = self._worker.submit(lambda: self._environment.close() if self._environment else None)
+        self._worker.retire()
+        return None if hung else closing
+
+    def _reply(self, text: str, calls: Sequence[Message], malformed: bool) -> Reply:
+        if malformed:  # as a user's message, since templates refuse a result that follows no call
+            told = failure("The tool call is malformed. Write it again, in the format given.").text
+            return Reply([{"role": "user", "content": told}], tool_failures=1)
+        if not calls and self._environment is not None:
+            observation, reward, done = self._environment.step(text)
+            return Reply([{"role": "user", "content": observation}] if observation or not done else [], reward, done)
+        reply = Reply()
+        for call in calls:
+            name = call["function"]["name"]
+            result = self._agent.toolbox.run(name, call["function"]["arguments"], self._worker)
+            reply.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result.text})
+            reply.tool_failures += result.failed
+            reply.tool_outcomes += result.outcomes
+            reply.done = result.ends_episode
+            if reply.done or monotonic() > self.deadline:
+                break
+        return reply
+
+    def _submit(self, job: Callable[[], Any]) -> None:
+        def timed() -> Any:
+            try:
+                return job()
+            finally:
+                self._spent += monotonic() - started
+
+        started = monotonic()
+        self.deadline = started + self._settings.episode_timeout - self._spent
+        self.pending = self._worker.submit(timed)
+
+    def _end(self, reason: FinishReason | None) -> None:
+        self._worker.cancel()
+        if self.trouble and self._environment is not None and not isinstance(self._agent.on_error, str):
+            self._turns[-1] = replace(self._turns[-1], reward=self._agent.on_error)
+        self.request.finish_reason, self.request.waiting, self.over = reason, False, True
+
+
+def _oversized(replies: Sequence[Message]) -> str | None:
+    """The longest reply in words, unless it is so short that max_new_tokens is to blame."""
+    reply = max(replies, key=lambda each: len(each["content"]))
+    if len(reply["content"]) < _LONG_REPLY:
+        return None
+    whose = f"result of the tool {reply['name']!r:.80}" if "name" in reply else "observation of the environment"
+    return f"a {len(reply['content']):,}-character {whose}"
+
+
+class Episodes:
+    def __init__(
+        self, agent: Agent, groups: Sequence[list[Request]], settings: SamplingParams, stop_ids: Collection[int]
+    ) -> None:
+        self._groups, self._rows, self._timeout = (
+            groups,
+            [requests[0].prompt for requests in groups],
+            settings.episode_timeout,
+        )
+        make = agent.episode or Episode
+        self._episodes = {
+            request: make(agent, request, settings, stop_ids) for requests in groups for request in requests
+        }
+        self._agent, self._patient = agent, True
+
+    def __enter__(self) -> "Episodes":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        closings = [closing for episode in self._episodes.values() if (closing := episode.close()) is not None]
+        for closing in wait(closings, _CLOSING_SECONDS).done:
+            if (error := closing.exception()) is not None:
+                warn(f"Closing an environment raised {described(error)}.", on_any_rank=True)
+                break
+
+    def open(self, seeds: Sequence[int]) -> list[list[Request]]:
+        """Resets the environments, with one seed for each group. Returns the requests by the prompt they start from."""
+        for requests, seed in zip(self._groups, seeds, strict=True):
+            for request in requests:
+                self._episodes[request].reset(seed)
+        wait([episode.pending for episode in self._episodes.values()], self._timeout)
+        by_start: dict[tuple[int, tuple[int, ...]], list[Request]] = {}
+        for number, requests in enumerate(self._groups):
+            for request in requests:
+                self._episodes[request].start()
+                by_start.setdefault((number, request.prompt.token_ids), []).append(request)
+        return list(by_start.values())
+
+    def exchange(self, requests: Sequence[Request]) -> None:
+        episodes = [self._episodes[request] for request in requests]
+        for episode in episodes:
+            if episode.request.finish_reason is not None and not episode.request.waiting and not episode.over:
+                episode.send_turn()
+        waiting = [episode for episode in episodes if episode.request.waiting]
+        if waiting and self._patient:  # only until one is late, so that slow tools cost the others this once
+            self._patient = not wait([episode.pending for episode in waiting], _PATIENCE).not_done
+        while waiting:
+            for episode in waiting:
+                if episode.pending.done() or monotonic() >= episode.deadline:
+                    episode.take_reply()
+            waiting = [episode for episode in waiting if episode.request.waiting]
+            if not waiting or any(request.finish_reason is None for request in requests):
+                return
+            left = min(episode.deadline for episode in waiting) - monotonic()
+            wait([episode.pending for episode in waiting], max(left, 0), FIRST_COMPLETED)
+
+    def groups(self, policy_version: int) -> list[Group]:
+        if troubles := [episode.trouble for episode in self._episodes.values() if episode.trouble]:
+            is_scored = self._agent.environment is not None and not isinstance(self._agent.on_error, str)
+            fate = "get on_reward_error for that move" if is_scored else "are left unscored"
+            consequence = f"Such episodes {fate}, and episodes/failed counts them."
+            warn(f"An episode {troubles[0]}. {consequence}", on_any_rank=True)
+        groups = []
+        for row, requests in zip(self._rows, self._groups, strict=True):
+            rollouts = [self._episodes[request].rollout(policy_version) for request in requests]
+            groups.append(grouped(row, [request.prompt for request in requests], rollouts))
+        if oversized := [each.oversized_reply for g in groups for each in g.rollouts if each.oversized_reply]:
+            _warn_once(self._agent.warned, oversized[0])
+        return groups
+
+
+def _warn_once(warned: set[str], reply: str) -> None:
+    if (whose := reply.partition("-character")[2]) not in warned:
+        warned.add(whose)
+        warn(
+            f"An episode ended early, since {reply} is longer than a whole episode may be. Have it return less. "
+            "episodes/oversized_replies counts such episodes.",
+            on_any_rank=True,
+        )
+
+
+def grouped(row: Prompt, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> Group:
+    """Each rollout started from a prompt of its own. They differ if an environment does not follow its seed."""
+    if len(starts := {prompt.token_ids for prompt in prompts}) == 1:
+        return Group(prompts[0], tuple(rollouts))
+    shared = shared_length(min(starts), max(starts))
+    with_starts = (_from(shared, *each) for each in zip(prompts, rollouts, strict=True))
+    return Group(replace(row, token_ids=prompts[0].token_ids[:shared]), tuple(with_starts))
+
+
+def _from(shared: int, prompt: Prompt, rollout: Rollout) -> Rollout:
+    """The rollout with its first observation, which its group's prompt does not hold."""
+    own = prompt.token_ids[shared:]
+    return replace(
+        rollout,
+        token_ids=own + rollout.token_ids,
+        logps=(math.nan,) * len(own) + rollout.logps,
+        turns=tuple(replace(turn, span=(turn.span[0] + len(own), turn.span[1] + len(own))) for turn in rollout.turns),
+        messages=(*prompt.messages[-1:], *rollout.messages),
+    )

@@ -1,0 +1,173 @@
+"""Sampling and scoring held-out prompts, with settings of their own."""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain, islice
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from groupwise.calling import described, name_of
+from groupwise.checks import number, whole
+from groupwise.config import TrainConfig
+from groupwise.data.checksums import contents_of, digest
+from groupwise.data.source import sources_of
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.envs.environment import may_read_seed
+from groupwise.errors import GroupwiseError, unknown_name, warn
+from groupwise.evaluation.metrics import HeldOut, Vote, default_vote, with_failures_scored
+from groupwise.rewards.answers import final_answer
+from groupwise.rewards.scoring import Scorer
+from groupwise.rollout.dynamic_sampling import weighed_scores
+from groupwise.rollout.task import Task
+from groupwise.rollout.worker import RolloutWorker
+from groupwise.types import Group, Prompt, Scores, find_column
+
+KEYS = ("data", "samples", "threshold", "success_reward", "vote", *SamplingParams.names())
+_ROW_IDS = ("id", "idx", "index", "uid", "uuid", "row", "copy")  # in which copies differ
+
+
+class Evaluation:
+    """Its arguments and data are checked when it is made, and it can be run many times."""
+
+    def __init__(
+        self,
+        task: Task,
+        config: TrainConfig,
+        data: Any,
+        *,
+        samples: int = 1,
+        threshold: float | None = None,
+        success_reward: str | None = None,
+        vote: Vote | None = None,
+        **sampling: Any,
+    ) -> None:
+        self._task, self._threshold = task, number()("threshold", 1.0 if threshold is None else threshold)
+        if not (names := task.scorer.names):
+            raise GroupwiseError("evaluate needs rewards or an environment. Give them to the Trainer too.")
+        if success_reward is not None and success_reward not in names:
+            raise unknown_name("success_reward", success_reward, names)
+        self._success_reward = success_reward
+        self._judged_by = _judged_by(task.scorer, success_reward, threshold)
+        self._samples, self._settings = whole(at_least=1)("samples", samples), config.sampling(**sampling)
+        if vote is not None and not callable(vote):
+            raise GroupwiseError(f"vote must be a function from a completion to its answer, not {vote!r:.60}.")
+        if vote is not None and samples == 1:
+            raise GroupwiseError("vote has no effect on one sample. Raise samples, or remove it.")
+        if samples > 1 and self._settings.temperature == 0:
+            warn(f"At temperature 0 a prompt's {samples} samples are alike, so pass@k is pass@1. Set temperature to 1.")
+        self._vote = vote
+        self._data = [replace(s, data=list(s.data)) if isinstance(s.data, Iterator) else s for s in sources_of(data)]
+        self._unread = [self._read()]
+
+    @classmethod
+    def scheduled(cls, task: Task, config: TrainConfig, given: Any) -> "Evaluation | None":
+        """From the Trainer's `evaluate`: data, or the arguments of its method of that name."""
+        if given is None:
+            config.refuse_changed(["eval_steps"], unless="evaluate")
+            return None
+        keys = dict(given) if isinstance(given, Mapping) else {"data": given}
+        if unknown := [name for name in keys if name not in KEYS]:
+            raise unknown_name("key of evaluate", unknown[0], KEYS)
+        return cls(task, config, keys.pop("data", None), **keys)
+
+    @property
+    def checksum(self) -> str:
+        """Differs between two evaluations whose figures cannot be compared."""
+        prompts = chain(*self._read())
+        settings = {name: getattr(self._settings, name) for name in self._settings.names() if name != "episode_timeout"}
+        rules = self._samples, self._threshold, self._judged_by, self._vote and name_of(self._vote), settings
+        return digest([rules, [digest(contents_of(prompt, self._task.scorer.reads)) for prompt in prompts]])
+
+    def measure(
+        self, worker: RolloutWorker, step: int, reward_weights: Sequence[float] | None
+    ) -> tuple[HeldOut, dict[str, float]]:
+        """A prompt that is too long and a completion that nothing scored count as failures."""
+        groups, scores, too_long = self.answers(worker, step)
+        prompts, samples = [*(group.prompt for group in groups), *too_long], self._samples
+        filled, failed = with_failures_scored(scores, len(too_long) * samples, reward_weights)
+        group_ids = [row // samples for row in range(len(failed))]
+        weighed = weighed_scores(filled, group_ids, reward_weights)
+
+        def successes(name: str | None) -> np.ndarray:
+            judged = weighed.rewards.numpy() if name is None else np.array(filled.by_reward[name], float)
+            reached = judged >= self._threshold - 1e-9  # weights such as 0.7, 0.2 and 0.1 add up to just under 1
+            outcomes = (reached & ~np.array(failed)).astype(float).reshape(-1, samples)
+            if self._success_reward is None:  # a prompt that only other rewards apply to says nothing of this one
+                outcomes[np.isnan(judged).reshape(-1, samples).all(1)] = np.nan
+            return outcomes
+
+        votes: list[Sequence[Hashable]] = [self._votes(group) for group in groups]
+        held_out = HeldOut.of(
+            self._names_of(prompts),
+            weighed.rewards.numpy().reshape(-1, samples),
+            {prefix: successes(name) for prefix, name in self._judged_by.items()},
+            votes + [[None] * samples] * len(too_long),
+        )
+        counts = {"prompts": len(held_out.sources), "prompts/too_long": len(too_long), "failed": fmean(failed)}
+        counts |= {"rows": len(prompts), "completions/unscored": sum(failed) - len(too_long) * samples}
+        return held_out, scores.beside(weighed.metrics | held_out.metrics | worker.metrics(groups, scores) | counts)
+
+    def answers(self, worker: RolloutWorker, step: int) -> tuple[list[Group], Scores, list[Prompt]]:
+        """The groups, their scores, and the prompts that are too long to answer."""
+        config, (prompts, too_long) = worker.config, self._unread.pop() if self._unread else self._read()
+        at_once = config.prompts_per_batch if self._task.encode.image_encoder else None  # pixels are large
+        groups: list[Group] = []
+        while part := list(islice(prompts, at_once)):
+            seed = f"{config.seed}/evaluation" + (f"+{len(groups)}" if groups else "")
+            sampled = worker.sample(part, self._samples, self._settings, seed, step)
+            groups += (replace(group, prompt=replace(group.prompt, images=None)) for group in sampled)
+        warn_of_long_prompts(too_long)
+        return groups, worker.score(groups, step), too_long
+
+    def _read(self) -> tuple[Iterator[Prompt], list[Prompt]]:
+        too_long: list[Prompt] = []
+        return self._task.feed(self._data, self._settings, False).one_pass(too_long), too_long
+
+    def _names_of(self, prompts: Sequence[Prompt]) -> list[str]:
+        """A name for each row, which its copies share. From each row's seed, an environment makes another task."""
+        scorer, agent = self._task.scorer, self._task.agent
+        seeded = agent is not None and agent.environment is not None and may_read_seed(agent.environment)
+
+        def matters(column: str) -> bool:
+            return scorer.reads(column) and (scorer.names_column(column) or str(column).lower() not in _ROW_IDS)
+
+        def name(prompt: Prompt) -> str:
+            draws_a_task = seeded and find_column(prompt.columns, "seed") is None
+            return digest([contents_of(prompt, matters), prompt.source * draws_a_task])
+
+        return list(map(name, prompts))
+
+    def _votes(self, group: Group) -> list[Hashable]:
+        if self._vote is not None:
+            return [self._answer_in(each.text, self._vote) for each in group.rollouts]
+        vote, is_open = default_vote(self._task.scorer.names), self._task.think_prefilled(group.prompt)
+        return [vote(final_answer(each.text, is_open), group.prompt.columns.get("choices")) for each in group.rollouts]
+
+    def _answer_in(self, completion: str, vote: Vote) -> Hashable:
+        try:
+            hash(answer := vote(completion))
+        except Exception as error:
+            raise GroupwiseError(
+                f"vote={name_of(vote)} gave {described(error)} on {completion!r:.60}. It must take any text, and "
+                "return text, a number, or None for no answer."
+            ) from error
+        return answer
+
+
+def warn_of_long_prompts(too_long: Sequence[Prompt]) -> None:
+    if too_long:
+        warn(
+            f"{len(too_long):,} held-out prompts are too long to answer, and count as failures. The first is "
+            f"{too_long[0].source}. Raise max_prompt_length, lower max_new_tokens, or remove them."
+        )
+
+
+def _judged_by(scorer: Scorer, success_reward: str | None, threshold: float | None) -> dict[str, str | None]:
+    """The rewards that say what a success is, by the prefix of their figures. None stands for the total."""
+    if success_reward is not None or threshold is not None:
+        return {"": success_reward}
+    if len(scorer.correctness_names) == 1:
+        return {"": scorer.correctness_names[0]}
+    return {"": scorer.names[0]} if len(scorer.names) == 1 else {f"rewards/{name}/": name for name in scorer.names}

@@ -1,0 +1,1 @@
+"""Model and objective, joined to turn a batch into new weights."""

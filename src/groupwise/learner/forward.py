@@ -1,0 +1,99 @@
+"""Forward passes over a batch's rows: which rank makes them, and in which micro-batches."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from groupwise.calling import PROGRESS
+from groupwise.config import TrainConfig
+from groupwise.learner.batch import Batch
+from groupwise.learner.router_loss import RouterLoss, Routing
+from groupwise.model.memory import MicroBatch, TokenBudget
+from groupwise.model.parallel import ReplicatedModel
+from groupwise.model.policy import Policy, Row
+
+_FILLER = Row((0, 0), (0, 0))
+
+
+class Table(NamedTuple):
+    """Some rows of a tensor in the batch's shape, to send to other ranks."""
+
+    rows: list[int]
+    values: Tensor
+
+    @classmethod
+    def of(cls, whole: Tensor, rows: list[int]) -> "Table":
+        return cls(rows, whole[rows])
+
+
+def merged(whole: Tensor, tables: list[Table]) -> Tensor:
+    for rows, values in tables:
+        whole[rows] = values
+    return whole
+
+
+@dataclass(frozen=True)
+class ForwardPasses:
+    parallel: ReplicatedModel
+    budget: TokenBudget
+    config: TrainConfig
+    experts: RouterLoss | None
+
+    def share(self, batch: Batch, rows: list[int]) -> list[int]:
+        """This rank's. A group stays whole, so that its prompt is computed once."""
+        if (ranks := self.parallel.ranks).size == 1:
+            return rows
+        groups: dict[int, list[Row]] = {}
+        for row in rows:
+            groups.setdefault(batch.group_ids[row], []).append(batch.rows[row])
+        owners = ranks.owners(list(map(self.parallel.policy.computed_tokens, groups.values())))
+        own = {group for group, owner in zip(groups, owners, strict=True) if owner == ranks.rank}
+        return [row for row in rows if batch.group_ids[row] in own]
+
+    def logps(self, policy: Policy, batch: Batch, rows: list[int]) -> Tensor:
+        """Of all ranks' rows, in the batch's shape, with NaN outside `rows`."""
+        own = self.share(batch, rows)
+        tables = self.parallel.passes(lambda: Table.of(self.measure(policy, batch, own)[0], own))
+        return merged(torch.full(batch.mask.shape, torch.nan, dtype=torch.float64), tables)
+
+    @torch.no_grad()
+    def measure(
+        self, policy: Policy, batch: Batch, own: list[int], routings: list[Routing] | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Log-probs and entropies in the batch's shape, with NaN outside the rows that are this rank's `own`."""
+        tables = torch.full((2, *batch.mask.shape), torch.nan, dtype=torch.float64)
+        parts = [part.rows for part in self.micro_batches(batch, own)]
+        if type(policy) is not type(self.parallel.policy):  # padded rows cost more than the same rows as a tree
+            split = policy.split([batch.rows[row] for row in own], self.budget.tokens)
+            parts = [[own[index] for index in part] for part in split]
+        for part in parts + [[]] * self.parallel.fillers(parts):
+            values = torch.stack(self.score(policy, batch, part, False, routings))
+            tables[:, part, : values.shape[-1]] = values.double()
+        return tables[0], tables[1]
+
+    def score(
+        self, policy: Policy, batch: Batch, part: list[int], checkpointed: float, routings: list[Routing] | None
+    ) -> tuple[Tensor, Tensor]:
+        """On the CPU, where the objective's many small checks wait for no device. Adds to `routings`.
+
+        An empty part still runs the model, since with sharded weights all ranks must.
+        """
+        rows, temperature = [batch.rows[row] for row in part], self.config.temperature
+        if not rows:
+            logps, entropies = (values[:0, :1] for values in policy.logprobs([_FILLER], temperature))
+        elif self.experts is None or routings is None:
+            logps, entropies = policy.logprobs(rows, temperature, checkpointing=checkpointed)
+        else:
+            logps, entropies, routing = self.experts.score(rows, temperature, checkpointing=checkpointed)
+            routings.append(routing)
+        PROGRESS.made()
+        return logps.cpu(), entropies.cpu()
+
+    def micro_batches(self, batch: Batch, rows: list[int]) -> list[MicroBatch]:
+        checkpointing = self.config.gradient_checkpointing
+        if checkpointing is None and any(layer.gradient_checkpointing for layer in self.parallel.policy.layers):
+            checkpointing = True
+        parts = self.budget.micro_batches([batch.rows[row] for row in rows], checkpointing)
+        return [part._replace(rows=[rows[index] for index in part.rows]) for part in parts]

@@ -1,0 +1,170 @@
+"""The optimizer, its schedule, gradient clipping, and the guard against a non-finite gradient."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import get_scheduler
+
+from groupwise.calling import described, name_of
+from groupwise.config import TrainConfig
+from groupwise.errors import Diverged, GroupwiseError, optional_package, warn
+from groupwise.model.fsdp import gathered
+from groupwise.reporting.records import plain
+
+Maker = Callable[[list[nn.Parameter]], torch.optim.Optimizer]
+
+_OF_ADAMW = ("optim", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon")
+_NOT_SETTINGS = {"params", "param_names", "lr", "fused", "foreach", "capturable", "differentiable"}  # initial_lr is one
+_LARGEST_WATCHED = 1 << 24
+
+
+def checked_maker(given: Any, config: TrainConfig) -> Maker:
+    """From the Trainer's `optimizer`, before the weights load."""
+    if given is None:
+        if config.optim == "adamw":
+            return partial(_adamw, partial(torch.optim.AdamW, fused=True), config)
+        _refuse_sharding(kind := optional_package("torchao.optim", "8bit").AdamW8bit, config)
+        return partial(_adamw, kind, config)
+    is_made = isinstance(given, torch.optim.Optimizer)
+    if not is_made and not callable(given):
+        raise GroupwiseError(f"optimizer must be a torch optimizer, or make one from parameters, not {given!r:.60}.")
+    if is_made and config.fsdp:
+        raise GroupwiseError("fsdp replaces the parameters that this optimizer holds. Pass its class, or a function.")
+    takes_rate = not is_made and "lr" in signature(given).parameters and "lr" not in getattr(given, "keywords", ())
+    for name in _OF_ADAMW if takes_rate else ("learning_rate", *_OF_ADAMW):
+        if getattr(config, name) != getattr(TrainConfig, name):
+            raise GroupwiseError(f"{name} has no effect on the optimizer that you gave. Set it there, and remove it.")
+    return (lambda _: given) if is_made else partial(given, lr=config.learning_rate) if takes_rate else given
+
+
+class Optimizer:
+    def __init__(self, model: nn.Module, config: TrainConfig, make: Maker, schedule: Any = None) -> None:
+        """`schedule` takes the place of the config's, for an optimizer that is made already."""
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self._max_norm, self._inner = config.max_grad_norm, _made(make, list(self.parameters.values()))
+        _refuse_sharding(type(self._inner), config)
+        self._watched = _a_few_of(list(self.parameters.values()))
+        name = "constant_with_warmup" if config.lr_scheduler_type == "constant" else config.lr_scheduler_type
+        self._schedule = schedule or get_scheduler(name, self._inner, config.warmup_steps, config.steps)
+        self.settings = settings_of(self._inner.param_groups)  # now, since some optimizers keep their state there too
+
+    @property
+    def kind(self) -> str:
+        return type(self._inner).__name__
+
+    def zero_gradients(self) -> None:
+        """Zeros, and not None: AdamW passes over a missing gradient, but momentum must act when rows are skipped.
+
+        Made together and before any activation, they also do not break up the heap.
+        """
+        self._inner.zero_grad()
+        for parameter in self.parameters.values():
+            parameter.grad = torch.zeros_like(parameter)
+
+    def step(self) -> dict[str, float]:
+        total = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
+        norm = gathered(total)
+        metrics = {"grad_norm": norm.item(), "learning_rate": float(self._inner.param_groups[0]["lr"])}
+        if norm.isfinite():
+            if self._max_norm and norm > self._max_norm:
+                nn.utils.clip_grads_with_norm_(self.parameters.values(), self._max_norm, total)
+        else:
+            warn("A step's gradient was not finite, so the weights were left alone. grad_norm shows which.")
+            self._inner.zero_grad()
+        before = [parameter.detach().clone() for parameter in self._watched]
+        self._step()
+        if not math.isfinite(_norm(list(self.parameters.values()))):
+            raise Diverged
+        self._schedule.step()
+        change = _norm([parameter.detach() - old for parameter, old in zip(self._watched, before, strict=True)])
+        return metrics | {"weight_change": change and change / max(_norm(before), change)}
+
+    def hold_still(self) -> None:
+        """Gives the next step a rate of 0."""
+        for group in self._inner.param_groups:
+            group["lr"] *= 0  # in place, since torchao keeps it in a tensor
+
+    def state(self) -> dict[str, Any]:
+        names = {id(parameter): name for name, parameter in self.parameters.items()}
+        return {
+            "state": {names.get(id(key), key): value for key, value in self._inner.state.items()},
+            "groups": [{k: v for k, v in group.items() if k != "params"} for group in self._inner.param_groups],
+            "steps": self._schedule.last_epoch,
+        }
+
+    def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        """`read` fills a state in place. Restore the weights afterwards: only a step makes any optimizer's state."""
+        self.zero_gradients()
+        self._step()
+        saved = read(self.state())
+        self._inner.state.clear()
+        self._inner.state.update({self.parameters.get(key, key): value for key, value in saved["state"].items()})
+        for group, values in zip(self._inner.param_groups, saved["groups"], strict=True):
+            group.update(values)
+        self._schedule.last_epoch = saved["steps"]
+
+    def _step(self) -> None:
+        try:
+            self._inner.step()
+        except torch.OutOfMemoryError as error:
+            raise GroupwiseError(
+                "The weights, their gradients and the optimizer's state do not fit the device, whatever the token "
+                "budget. Use peft_config, optim='adamw_8bit', or fsdp on several GPUs."
+            ) from error
+        self._inner.zero_grad()  # the sampler takes their memory
+
+
+def settings_of(groups: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
+    """The settings that change an update, each with a value for every parameter group."""
+    names = {name for group in groups for name in group} - _NOT_SETTINGS
+    values = {name: plain([group.get(name) for group in groups]) for name in sorted(names)}
+    return {name: each for name, each in values.items() if " at 0x" not in str(each)}  # a function has no lasting text
+
+
+def _a_few_of(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
+    """Whose change is measured. In pairs of neighbours, since only one of LoRA's two matrices moves at first."""
+    matrices = [p for p in parameters if p.ndim > 1 and p.numel() <= _LARGEST_WATCHED]
+    matrices = matrices or [min(parameters, key=torch.numel)]
+    return matrices[len(matrices) // 3 :][:2] + matrices[2 * len(matrices) // 3 :][:2]
+
+
+def _norm(tensors: Sequence[torch.Tensor]) -> float:
+    return gathered(nn.utils.get_total_norm(tensors)).item()
+
+
+def _adamw(kind: Any, config: TrainConfig, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    matrices, others = ([p for p in parameters if (p.ndim > 1) == matrix] for matrix in (True, False))
+    return kind(
+        [{"params": matrices}, {"params": others, "weight_decay": 0.0}],  # norms and biases do not decay
+        lr=config.learning_rate,
+        betas=(config.adam_beta1, config.adam_beta2),
+        eps=config.adam_epsilon,
+        weight_decay=config.weight_decay,
+    )
+
+
+def _made(make: Maker, parameters: list[nn.Parameter]) -> torch.optim.Optimizer:
+    try:
+        made = make(parameters)
+    except (TypeError, ValueError) as error:
+        raise GroupwiseError(f"Making the optimizer {name_of(make)} raised {described(error)}.") from error
+    if not isinstance(made, torch.optim.Optimizer):
+        raise GroupwiseError(f"optimizer must return a torch optimizer, not {type(made).__name__}.")
+    if isinstance(made, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise GroupwiseError(f"{type(made).__name__} cannot step from one dense gradient. Use another optimizer.")
+    if {id(p) for group in made.param_groups for p in group["params"] if p.requires_grad} != set(map(id, parameters)):
+        raise GroupwiseError(
+            "The optimizer's parameters are not those that require a gradient in the model. Pass its class or a "
+            "function, which gets the right ones, and freeze those that must not move."
+        )
+    return made
+
+
+def _refuse_sharding(kind: type, config: TrainConfig) -> None:
+    if config.fsdp and kind.__module__.startswith("torchao"):
+        raise GroupwiseError("With fsdp, torchao's quantised states could not be restored exactly. Use one of the two.")

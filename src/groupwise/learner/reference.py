@@ -1,0 +1,57 @@
+"""The policy that the KL penalty measures against: the starting model, another model, or a moving average."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+
+from groupwise.config import TrainConfig
+from groupwise.errors import GroupwiseError
+from groupwise.model.loading import ModelSource
+from groupwise.model.lora import unwrapped
+from groupwise.model.policy import Policy
+from groupwise.objective.objective import Objective
+
+
+def checked_source(
+    ref_model: Any, model: Any, source: ModelSource, objective: Objective, config: TrainConfig
+) -> ModelSource | None:
+    """Of another model, before any weights load."""
+    if objective.beta == 0:
+        config.refuse_changed(["sync_ref_model"], unless="the objective's beta above 0")
+    if ref_model is None:
+        return None
+    if objective.beta == 0:
+        raise GroupwiseError("ref_model has no effect without the objective's beta above 0. Set that, or remove it.")
+    if config.sync_ref_model:
+        raise GroupwiseError("sync_ref_model averages the policy's own weights, so it takes no ref_model. Keep one.")
+    loaded = isinstance(ref_model, torch.nn.Module)
+    if loaded and unwrapped(ref_model) is unwrapped(model):
+        raise GroupwiseError("ref_model is the model being trained. Remove it, to get a frozen copy of that.")
+    other = ModelSource(ref_model, source.tokenizer if loaded else None)
+    if other.tokenizer.get_vocab() != source.tokenizer.get_vocab():
+        raise GroupwiseError(f"ref_model {other.name!r} has another tokenizer. Use a model with the policy's own.")
+    if source.processor and type(other.config) is not type(source.config):
+        raise GroupwiseError(f"ref_model must read the policy's pictures. Use a {source.config.model_type} model.")
+    longest = config.max_prompt_length and config.max_prompt_length + config.max_new_tokens
+    needed = min(filter(None, (longest, source.context_length)), default=None)
+    if other.context_length is not None and (needed is None or needed > other.context_length):
+        raise GroupwiseError(
+            f"ref_model reads only {other.context_length} tokens. Set max_prompt_length and max_new_tokens to fit that."
+        )
+    return other
+
+
+def frozen_copy(policy: Policy) -> Policy:
+    # What is not trained, such as an adapter's base, is held once for both.
+    shared = {id(parameter): parameter for parameter in policy.model.parameters() if not parameter.requires_grad}
+    reference = deepcopy(policy, shared)
+    reference.model.requires_grad_(False).zero_grad()
+    return reference
+
+
+@torch.no_grad()
+def move_towards(reference: Policy, policy: Policy, share: float) -> None:
+    for average, current in zip(reference.model.parameters(), policy.model.parameters(), strict=True):
+        if average is not current:
+            average.lerp_(current, share)

@@ -1,0 +1,67 @@
+"""What a mixture of experts adds to a step: its router loss, and how far its routing is from the sampler's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from inspect import getsource
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from groupwise.errors import GroupwiseError
+from groupwise.model.moe import Load, Routers, balancing_loss, recorded
+from groupwise.model.policy import Policy, Row
+from groupwise.objective.loss import Loss
+from groupwise.objective.stats import Stats
+
+
+class Routing(NamedTuple):
+    """Of one micro-batch."""
+
+    load: Load
+    routes: Tensor  # (scored tokens, routers)
+
+
+@dataclass(frozen=True)
+class RouterLoss:
+    policy: Policy
+    routers: Routers
+    coefficient: float
+
+    @classmethod
+    def of(cls, policy: Policy, coefficient: float | None) -> "RouterLoss | None":
+        if (routers := Routers.of(policy.model)) is None:
+            own = getattr(policy.model.config.get_text_config(), "router_aux_loss_coef", None)
+            has_experts = any(name.endswith("experts") for name, _ in policy.model.named_modules())
+            is_wanted = has_experts and (own if coefficient is None else coefficient)
+            if is_wanted and "aux_loss" in getsource(type(policy.model).forward):  # Llama 4 has only the coefficient
+                raise GroupwiseError(
+                    "This model has a router loss, and this release of transformers does not show groupwise its "
+                    "routers. To train without that loss, set router_aux_loss_coef to 0."
+                )
+            if coefficient:
+                raise GroupwiseError("This model has no router loss, so router_aux_loss_coef has no effect. Remove it.")
+            return None
+        if coefficient is None:
+            coefficient = policy.model.config.get_text_config().router_aux_loss_coef
+        return cls(policy, routers, coefficient or 0.0)
+
+    def score(self, rows: Sequence[Row], temperature: float, *, checkpointing: float) -> tuple[Tensor, Tensor, Routing]:
+        with recorded(self.routers) as logits:
+            logps, entropies = self.policy.logprobs(rows, temperature, checkpointing=checkpointing)
+        routes = self.routers.routes(logits, self.policy.scoring_nodes(rows).to(logps.device)).cpu()
+        return logps, entropies, Routing(self.routers.load(logits, self.policy.copies(rows)), routes)
+
+    def added_to(self, loss: Loss, part: Routing, step: Sequence[Load], sampled: Sequence[bytes]) -> Loss:
+        """`sampled` are the sampler's routes of the part's scored tokens."""
+        stats = Stats()
+        if known := [token for token, route in enumerate(sampled) if route]:
+            theirs = torch.frombuffer(bytearray().join(sampled), dtype=torch.int16).view(len(known), -1)
+            differ = part.routes[known] != theirs
+            stats.record_mean("sampling/routing_mismatch", differ.double(), torch.ones_like(differ))
+        if not self.coefficient:
+            return Loss(loss.loss, loss.stats + stats)
+        term = balancing_loss(part.load, step)
+        stats.record_total("aux_loss", term)
+        stats.record_total("loss", self.coefficient * term)
+        return Loss(loss.loss + self.coefficient * term, loss.stats + stats)

@@ -1,0 +1,1 @@
+"""Tokens to log-probs: loads, runs and saves a transformers model."""

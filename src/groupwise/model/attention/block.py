@@ -1,0 +1,50 @@
+"""Attention on a prefix tree by masked calls that every device can run, with gradients."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from groupwise.model.attention.interface import Layer, bias, partial_attention
+from groupwise.model.prefix_tree import PrefixTree
+
+# A CPU pays for every masked pair. An accelerator pays for every call, so there a block is a usual micro-batch.
+_CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 2048
+
+
+class BlockAttention:
+    """Each node attends to its own path. Autograd then sums a group's gradients into the shared prompt."""
+
+    def __init__(self, tree: PrefixTree, device: torch.device) -> None:
+        self._tree, self._blocks = tree, tree.blocks(_CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK)
+        self._keys = torch.cat([block.keys for block in self._blocks]).to(device)
+        self._key_counts = [len(block.keys) for block in self._blocks]
+        self._query_counts = [block.queries.stop - block.queries.start for block in self._blocks]
+        self._biases: dict[int | None, list[Tensor]] = {}  # by window, shared by the layers
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        if layer.window not in self._biases:
+            self._biases[layer.window] = [
+                bias(self._tree.visible(block, layer.window).to(query.device), query.dtype) for block in self._blocks
+            ]
+        # One gather and one split: slicing block by block would allocate a whole row's gradient for each.
+        queries = query.transpose(0, 1).split(self._query_counts)
+        keys, values = (x.transpose(0, 1).index_select(0, self._keys).split(self._key_counts) for x in (key, value))
+        outputs = [
+            _attend(q.transpose(0, 1), k.transpose(0, 1), v.transpose(0, 1), block_bias, layer).transpose(0, 1)
+            for q, k, v, block_bias in zip(queries, keys, values, self._biases[layer.window], strict=True)
+        ]
+        return torch.cat(outputs)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer) -> Tensor:
+    if layer.softcap is None and layer.sinks is None:
+        return scaled_dot_product_attention(
+            query[None], key[None], value[None], mask, scale=layer.scale, enable_gqa=True
+        )[0]
+    output, normaliser = partial_attention(
+        query.unflatten(0, (len(key), -1)), key[:, None], value[:, None], mask, layer
+    )
+    output, normaliser = output.flatten(0, 1), normaliser.flatten(0, 1)
+    if layer.sinks is not None:
+        output = output * torch.sigmoid(normaliser - layer.sinks[:, None, None])
+    return output.to(value.dtype)

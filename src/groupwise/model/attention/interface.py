@@ -1,0 +1,112 @@
+"""Our attention function: how it gets into a stock transformers model, and the arithmetic its forms share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+
+from groupwise.model.vision import text_model
+
+_NAME = "groupwise"
+_UNDERSTOOD = {"position_ids", "cache_position", "sliding_window", "softcap", "s_aux", "dropout", "scaling"}
+
+
+class UnsupportedModel(Exception):
+    """The model does something that the tree path would get wrong. The message says what."""
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    """What one attention layer asks for."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+    sinks: Tensor | None  # (heads,): a logit that takes weight but has no value
+
+
+# Queries (heads, tokens, dim), keys and values (key heads, tokens, dim) -> (tokens, heads, dim)
+Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
+
+
+def run_backbone(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+    """The last hidden states (tokens, width) of one packed row, with `attend` in place of the model's attention.
+
+    `tokens` are ids or embeddings. `positions` are (tokens,) or (axes, tokens).
+    """
+    with our_attention(model):
+        output = text_model(model)(
+            **{"inputs_embeds" if tokens.is_floating_point() else "input_ids": tokens[None].to(model.device)},
+            position_ids=positions.unsqueeze(-2).to(model.device),
+            use_cache=False,
+            groupwise_attend=attend,
+        )
+    return output.last_hidden_state[0]
+
+
+@contextmanager
+def our_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Outside this block the model is as the user gave it, so its own forward pass and `generate` still work."""
+    AttentionInterface.register(_NAME, _attention)
+    config = model.config.get_text_config()
+    original, config._attn_implementation = config._attn_implementation, _NAME
+    try:
+        yield
+    finally:
+        config._attn_implementation = original
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
+) -> tuple[Tensor, None]:
+    # A short probe would not notice a window or a mask that only binds on long rows, so those are refused by name.
+    if "groupwise_attend" not in given:
+        raise UnsupportedModel("its layers do not pass keyword arguments on to attention")
+    unknown = [name for name in given.keys() - _UNDERSTOOD if isinstance(given[name], Tensor | float)]
+    if unknown or attention_mask is not None or given.get("is_causal") is False:
+        raise UnsupportedModel(f"its attention takes {unknown[0] if unknown else 'a mask of its own'}")
+    if "sliding_window" not in given and _declares_window(getattr(module, "config", None)):
+        raise UnsupportedModel("its sliding window is applied only through the attention mask")
+    scale = given.get("scaling") or query.shape[-1] ** -0.5
+    layer = Layer(scale, given.get("sliding_window") or None, given.get("softcap"), given.get("s_aux"))
+    # Under autocast, a rotary embedding widens queries and keys again.
+    return given["groupwise_attend"](query[0].to(value.dtype), key[0].to(value.dtype), value[0], layer)[None], None
+
+
+def _declares_window(config: Any) -> bool:
+    layer_types = getattr(config, "layer_types", None)
+    return "sliding_attention" in layer_types if layer_types else bool(getattr(config, "sliding_window", None))
+
+
+def bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
+    """An additive mask. It is finite, so that a query with nothing in view gives no NaN."""
+    return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
+
+
+def partial_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer, matmul: Callable = torch.matmul
+) -> tuple[Tensor, Tensor]:
+    """Attention over some of the keys, and the log of its normaliser, by which such parts are merged."""
+    scores = _scores(query, key, matmul) * layer.scale
+    if layer.softcap is not None:
+        scores = torch.tanh(scores / layer.softcap) * layer.softcap
+    scores = scores + mask
+    peak = scores.detach().amax(-1, keepdim=True)
+    weights = (scores - peak).exp_()
+    total = weights.sum(-1, keepdim=True)
+    return matmul(weights.to(value.dtype), value) / total, peak + total.log()
+
+
+def _scores(query: Tensor, key: Tensor, matmul: Callable) -> Tensor:
+    """In float32 or wider. In bfloat16, a score of 100 would be rounded to the nearest half."""
+    if query.dtype.itemsize >= 4:
+        return matmul(query, key.mT)
+    with torch.autocast(query.device.type, enabled=False):
+        if query.is_cuda and not torch.is_grad_enabled() and query.shape[:2] == key.shape[:2]:
+            # Spares a step from widening the whole cache.
+            return torch.bmm(query.flatten(0, 1), key.flatten(0, 1).mT, torch.float32).unflatten(0, key.shape[:2])
+        return matmul(query.float(), key.float().mT)

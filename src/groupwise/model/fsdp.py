@@ -1,0 +1,102 @@
+"""A model's parameters shared out among ranks by FSDP2, and a plain twin of it for whatever needs them whole."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from groupwise.model.backbone import text_layers
+from groupwise.model.overrides import overridden
+
+Held = TypeVar("Held")
+
+
+def shard(model: PreTrainedModel) -> None:
+    """A text layer is gathered while it runs. The rest is gathered for a whole pass, since ranks differ in how often
+    they run a vision encoder."""
+    from torch.distributed import get_world_size, init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    mesh, layers = init_device_mesh(model.device.type, (get_world_size(),)), text_layers(model)
+    _use_every_parameter(model, layers)
+    for module in (*layers, model):
+        sharded: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True)
+        # Each rank's loss is its term of the step's sum, so gradients add up.
+        sharded.set_gradient_divide_factor(1)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+
+def through_the_root(model: PreTrainedModel, work: Callable[[], Held]) -> Held:
+    """Runs `work` as the model's forward pass, which is what gathers the embeddings and the head."""
+    if not hasattr(model, "reshard"):
+        return work()
+    with overridden({model: work}):
+        return model()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def gathered(tensor: Any) -> Tensor:
+    """Returns the whole of a tensor that FSDP has split by rows, or the total of one that each rank has a term of."""
+    if not is_sharded(tensor):
+        return tensor
+    if not tensor.placements[0].is_shard():
+        return tensor.full_tensor()
+    # `full_tensor` would use gloo's coalesced all-gather. Its two threads record a finished call's name without a
+    # lock, and a name that long lives on the heap, which they then corrupt now and then (torch 2.13).
+    own, mesh = tensor.to_local(), tensor.device_mesh
+    padded = own.new_zeros(math.ceil(len(tensor) / mesh.size()), *tensor.shape[1:])
+    padded[: len(own)] = own
+    whole = own.new_empty(mesh.size() * len(padded), *tensor.shape[1:])
+    torch.distributed.all_gather(list(whole.split(len(padded))), padded, mesh.get_group())
+    return whole[: len(tensor)]
+
+
+def hollow_copy(holder: Held, model: nn.Module) -> Held:
+    """A copy of something that holds `model`, with parameters that take no memory."""
+    hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
+    return deepcopy(holder, hollow)
+
+
+@contextmanager
+def filled(twin: nn.Module, model: nn.Module, device: torch.device | None, *, frozen_too: bool) -> Iterator[None]:
+    """Gathers each parameter once, into a `hollow_copy`. With no `device`, this rank only sends."""
+    wholes = {}
+    for name, hollow in twin.named_parameters():
+        if frozen_too or hollow.requires_grad:
+            whole = gathered(model.get_parameter(name).detach())
+            if device is not None:
+                wholes[id(hollow)] = nn.Parameter(whole.to(device), hollow.requires_grad)
+    places = [(module, name, p) for module in twin.modules() for name, p in module._parameters.items() if p is not None]
+    try:
+        for module, name, hollow in places:
+            module._parameters[name] = wholes.get(id(hollow), hollow)
+        if device is not None:
+            for module in twin.modules():
+                module._buffers.update(
+                    {name: buffer.to(device) for name, buffer in module.named_buffers(recurse=False)}
+                )
+        yield
+    finally:
+        for module, name, hollow in places:
+            module._parameters[name] = hollow
+
+
+def _use_every_parameter(model: PreTrainedModel, layers: list[Any]) -> None:
+    """With a weight of 0. Otherwise a rank without pictures would reduce fewer gradients than a rank with them."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    always_used = {id(p) for part in (*layers, *ends) if part is not None for p in part.parameters()}
+    names = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in always_used]
+
+    def use(_module: nn.Module, _inputs: Any, embeddings: Tensor) -> Tensor:
+        return embeddings + 0 * sum(model.get_parameter(name).flatten()[0] for name in names)
+
+    if names:
+        ends[0].register_forward_hook(use)

@@ -1,0 +1,77 @@
+"""`torch.compile` on one decoder layer. The layers share its code, so depth does not add to the compile time."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from groupwise.model.attention.interface import Attend, Layer
+from groupwise.model.overrides import overridden
+
+_MOST_VARIANTS = 64  # of one function: policy, old and reference, times kinds of layer, times sizes of 1
+
+
+class InTurn:
+    """Attention that differs from one layer to the next only in the tensors that it holds."""
+
+    def __init__(self, attends: Iterator[Attend]) -> None:
+        self.attends = attends
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
+        return next(self.attends)(query, key, value, layer)
+
+
+def compilable(layers: Iterable[nn.Module]) -> list[nn.Module]:
+    """Without those whose forward pass is already replaced, as it is for checkpointing."""
+    return [layer for layer in layers if "forward" not in vars(layer)]
+
+
+@contextmanager
+def compiled(layers: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
+    """`forward` is `for_scoring` or `for_decoding`."""
+    # Private names: if torch moves them, the start-up trial fails and says so, and the run goes on uncompiled.
+    from torch._functorch import config as autograd_config
+    from torch.fx.experimental import _config as shape_config
+
+    with (
+        torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS),
+        shape_config.patch(use_duck_shape=False),  # type: ignore[attr-defined]  # sizes that are equal by chance
+        # Norms and activations are cheaper to compute again than to keep.
+        autograd_config.patch(ban_recompute_materialized_backward=False),
+        overridden({layer: partial(forward, layer) for layer in compilable(layers)}),
+    ):
+        yield
+
+
+def for_scoring(layer: nn.Module, *args: Any, groupwise_attend: Attend, **kwargs: Any) -> Any:
+    """Attention stays outside the compiled code, since it follows the tree's shape."""
+    return _compiled(_score)(layer, *args, groupwise_attend=partial(_uncompiled, groupwise_attend), **kwargs)
+
+
+def for_decoding(layer: nn.Module, *args: Any, groupwise_attend: Attend, **kwargs: Any) -> Any:
+    """A step is compiled with its attention. The prompts' one pass would not repay compiling."""
+    if isinstance(groupwise_attend, InTurn):
+        return _compiled(_decode)(layer, *args, groupwise_attend=next(groupwise_attend.attends), **kwargs)
+    return type(layer).forward(layer, *args, groupwise_attend=groupwise_attend, **kwargs)
+
+
+@cache
+def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    return torch.compile(function, dynamic=True, options={"size_asserts": False})
+
+
+@torch.compiler.disable
+def _uncompiled(attend: Attend, *arguments: Any) -> Tensor:
+    return attend(*arguments)
+
+
+# Two functions, since each call tries the variants of its own function in turn.
+def _score(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def _decode(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)

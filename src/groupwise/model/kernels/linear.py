@@ -1,0 +1,96 @@
+"""Faster routines for products with weights."""
+
+import os
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from groupwise.model.overrides import Forwards
+
+Product = Callable[..., Tensor]  # called like `linear`
+Routine = Callable[[Tensor], Tensor]  # one that holds its weight
+
+_TYPICAL_ROWS = 32
+_KERNELS_KEPT = 256
+
+
+def keep_fewer_kernels() -> None:
+    """oneDNN makes one for each shape, and row counts seldom repeat. Its usual 1,024 slowly fill 300 MiB."""
+    for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own, and torch's in front of it
+        os.environ.setdefault(cache, str(_KERNELS_KEPT))
+
+
+def packed_copy(weight: Tensor, bias: Tensor | None) -> Routine:
+    """For decoding on a CPU. With few rows, the usual routine spends its time rearranging the weight."""
+    packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
+    torch._dynamo.mark_static(packed)
+    return partial(onednn_linear, weight=packed, bias=bias)
+
+
+def bfloat16_copy(weight: Tensor, bias: Tensor | None) -> Routine:
+    """For decoding in bfloat16. Autocast alone would convert every weight for every token."""
+    weight = weight.bfloat16()
+    torch._dynamo.mark_static(weight)
+    return partial(linear, weight=weight, bias=None if bias is None else bias.bfloat16())
+
+
+def onednn_linears(module: nn.Module) -> Forwards:
+    """For many rows on a CPU, with gradients."""
+    return {layer: partial(_differentiable, layer) for layer in plain_linears(module)}
+
+
+def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """As `linear`, without a gradient. `weight` may be packed or transposed."""
+    if torch.compiler.is_compiling():
+        return torch.ops.groupwise.linear.default(inputs, weight, bias)
+    return _call_onednn(inputs, weight, bias)
+
+
+def bfloat16_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return linear(inputs.bfloat16(), weight.bfloat16(), None if bias is None else bias.bfloat16())
+
+
+def plain_linears(module: nn.Module) -> list[nn.Linear]:
+    """Without subclasses and patched layers, which may compute something else."""
+    return [layer for layer in module.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
+
+
+def _differentiable(layer: nn.Linear, inputs: Tensor) -> Tensor:
+    """The weight is looked up at the call, since a sharded layer has a whole one only then."""
+    return _OneDnnLinear.apply(inputs, layer.weight, layer.bias)
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return onednn_linear(inputs, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        for_inputs, for_weight, for_bias = ctx.needs_input_grad
+        rows = grad.reshape(-1, len(weight))
+        return (
+            onednn_linear(grad, weight.T) if for_inputs else None,
+            onednn_linear(rows.T.contiguous(), inputs.reshape(-1, weight.shape[1]).T) if for_weight else None,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+def _call_onednn(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")
+
+
+# Inductor accepts oneDNN's own operator only with constant weights, so it is shown an opaque one.
+# `torch.library.custom_op` would add more to each call than a small product takes.
+_LIBRARY = torch.library.Library("groupwise", "DEF")
+_LIBRARY.define("linear(Tensor inputs, Tensor weight, Tensor? bias) -> Tensor", tags=[torch.Tag.needs_exact_strides])
+_LIBRARY.impl("linear", _call_onednn, "CompositeExplicitAutograd")
+torch.library.register_fake(
+    "groupwise::linear", lambda inputs, weight, _bias: inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
+)

@@ -1,0 +1,142 @@
+"""The output head, a slice of the vocabulary at a time: no pass holds or keeps tokens x vocabulary."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear
+
+from groupwise.model.kernels.linear import Product
+
+# A CPU's tile stays in its cache. An accelerator's is large enough to hide the cost of launching its kernels.
+_CPU_TILE_ELEMENTS, _ACCELERATOR_TILE_ELEMENTS = 1 << 20, 1 << 25
+_MIN_TILE_WIDTH = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Head:
+    """A linear layer, then a scale, then a soft cap."""
+
+    layer: nn.Linear
+    scale: float = 1.0
+    softcap: float | None = None
+
+    def finish(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
+        """The layer's output as logits at `temperature`, in float32 or wider. May overwrite `raw`."""
+        raw = raw.to(torch.promote_types(raw.dtype, torch.float32))
+        if self.softcap is not None:
+            return raw.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
+        return raw if self.scale == temperature else raw.mul_(self.scale / temperature)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """For sampling, which has one position a row."""
+        return self.finish(self.layer(hidden))
+
+    def logprobs(
+        self, hidden: Tensor, nodes: Tensor, targets: Tensor, temperature: float, product: Product = linear
+    ) -> tuple[Tensor, Tensor]:
+        """Log-prob and entropy of each (node, target) pair. A node that several pairs share is computed once."""
+        used, rows = nodes.unique(return_inverse=True)
+        used, rows, targets = (index.to(hidden.device) for index in (used, rows, targets))
+        logps, entropies = _TiledScores.apply(
+            hidden.index_select(0, used), self.layer.weight, self.layer.bias, rows, targets, self, temperature, product
+        )
+        return logps, entropies.index_select(0, rows)
+
+
+class _TiledScores(torch.autograd.Function):
+    """Keeps two numbers a position, from which the backward pass rebuilds each tile's probabilities."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, targets: Tensor, head: Head,
+        temperature: float, product: Product,
+    ) -> tuple[Tensor, Tensor]:  # fmt: skip
+        dtype = torch.promote_types(hidden.dtype, torch.float32)
+        chosen = hidden.new_zeros(len(targets), dtype=dtype)
+        peak = hidden.new_full((len(hidden),), torch.finfo(dtype).min, dtype=dtype)
+        total, moment = hidden.new_zeros(2, len(hidden), dtype=dtype)  # sums of e^z and z e^z, with z less `peak`
+        for tile, raw in _tiles(hidden, weight, bias, product):
+            logits = head.finish(raw, temperature)
+            inside, columns = _locate(targets, tile)
+            chosen = torch.where(inside, logits[rows, columns], chosen)
+            new_peak = torch.maximum(peak, logits.amax(1))
+            shift = (peak - new_peak).clamp_(min=-1e4)
+            weights = logits.sub_(new_peak[:, None]).exp()
+            moment = (moment + shift * total) * shift.exp() + logits.mul_(weights).sum(1)
+            peak, total = new_peak, total * shift.exp() + weights.sum(1)
+        entropies = total.log() - moment / total
+        ctx.save_for_backward(hidden, weight, bias, rows, targets, peak + total.log(), entropies)
+        ctx.head, ctx.temperature, ctx.product = head, temperature, product
+        ctx.set_materialize_grads(False)
+        return chosen - peak[rows] - total.log()[rows], entropies
+
+    @staticmethod
+    def backward(ctx: Any, grad_logps: Tensor | None, grad_entropies: Tensor | None) -> tuple[Tensor | None, ...]:
+        hidden, weight, bias, rows, targets, normaliser, entropies = ctx.saved_tensors
+        head, temperature, product = ctx.head, ctx.temperature, ctx.product
+        if grad_logps is None:
+            grad_logps = normaliser.new_zeros(len(rows))
+        pull = -torch.zeros_like(normaliser).index_add_(0, rows, grad_logps)[:, None]
+        grad_hidden = torch.zeros_like(hidden, dtype=normaliser.dtype)
+        existing = grad_weight = None
+        if ctx.needs_input_grad[1]:
+            existing = grad_to_add_to(head.layer.weight)
+            grad_weight = torch.zeros_like(weight) if existing is None else existing
+        grad_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+
+        for tile, raw in _tiles(hidden, weight, bias, product):
+            logits = head.finish(raw, temperature)
+            slope = None if head.softcap is None else 1 - (logits * (temperature / head.softcap)).square()
+            logps = logits.sub_(normaliser[:, None])
+            # d logp / dz = onehot - p, and dH / dz = -p (logp + H).
+            factor = pull if grad_entropies is None else pull - grad_entropies[:, None] * (logps + entropies[:, None])
+            grad = logps.exp_().mul_(factor)
+            inside, columns = _locate(targets, tile)
+            grad.index_put_((rows, columns), torch.where(inside, grad_logps, 0), accumulate=True)
+            if slope is not None:
+                grad *= slope
+            if head.scale != temperature:
+                grad *= head.scale / temperature
+            grad = grad.to(raw.dtype)
+            grad_hidden += product(grad, weight[tile].T)
+            if grad_weight is not None:
+                grad_weight[tile].add_(product(grad.T, hidden.T))
+            if grad_bias is not None:
+                grad_bias[tile] = grad.sum(0)
+        return grad_hidden, grad_weight if existing is None else None, grad_bias, None, None, None, None, None
+
+
+def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Iterator[tuple[slice, Tensor]]:
+    elements = _CPU_TILE_ELEMENTS if hidden.is_cpu else _ACCELERATOR_TILE_ELEMENTS
+    width = max(_MIN_TILE_WIDTH, elements // len(hidden) // 64 * 64)
+    for start in range(0, len(weight), width):
+        tile = slice(start, min(start + width, len(weight)))
+        yield tile, product(hidden, weight[tile], None if bias is None else bias[tile])
+
+
+def _locate(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
+    """Which targets lie in the tile, and a column for each that is safe to index either way."""
+    columns = (targets - tile.start).clamp_(0, tile.stop - tile.start - 1)
+    return columns + tile.start == targets, columns
+
+
+def grad_to_add_to(weight: Tensor) -> Tensor | None:
+    """None unless the weight has a gradient already, and no hook that expects to see each new part of it."""
+    return weight.grad if weight.is_cpu and weight.is_leaf and not weight._backward_hooks else None
+
+
+@contextmanager
+def only_used_rows(embedding: nn.Module) -> Iterator[None]:
+    """Within this block the embedding's gradient is sparse, if there is a dense one to add it to."""
+    if not isinstance(embedding, nn.Embedding) or grad_to_add_to(embedding.weight) is None:
+        yield
+        return
+    before, embedding.sparse = embedding.sparse, True
+    try:
+        yield
+    finally:
+        embedding.sparse = before

@@ -1,0 +1,263 @@
+"""LoRA through peft. It puts its layers inside the transformers model, which every pass then uses as it is."""
+
+import json
+import sys
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import dataclass, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import find_adapter_config_file
+
+from groupwise.checks import number, whole
+from groupwise.errors import GroupwiseError, optional_package, unknown_name
+from groupwise.model.adapter_base import BASE_FOLDER
+
+_PREFIX = "base_model.model."  # of every name in an adapter's file
+
+
+def is_adapted(model: Any) -> bool:
+    """Whether it is in peft's wrapper."""
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def unwrapped(model: Any) -> Any:
+    return model.get_base_model() if is_adapted(model) else model
+
+
+def has_adapter(model: Any) -> bool:
+    """Whether it has peft's layers, in the wrapper or injected without it."""
+    return bool(_adapter_layers(model))
+
+
+def active_adapter(model: Any) -> str:
+    """The name of the one adapter that is trained and saved."""
+    layers = _adapter_layers(model)
+    names = {name for layer in layers for name in layer.active_adapters}
+    if len(names) != 1:
+        raise GroupwiseError(f"The model has {len(names)} active adapters, and one is saved. Pick it with set_adapter.")
+    if any(layer.merged or layer.disable_adapters for layer in layers):
+        raise GroupwiseError("The model's adapter is merged or disabled, so it cannot learn. Unmerge or enable it.")
+    return names.pop()
+
+
+def changed_its_base(config: Any) -> bool:
+    """Whether an adapter's initialisation rewrites the base's weights."""
+    method = str(getattr(config, "init_lora_weights", "")).lower()
+    return method.startswith(("pissa", "olora", "corda", "astra", "lora_ga", "loftq"))
+
+
+def base_of(name: str) -> str | None:
+    """The base model's name, if `name` is a saved adapter."""
+    if (file := find_adapter_config_file(name)) is None:
+        return None
+    lora_config(_peft().PeftConfig.from_pretrained(name))
+    if Path(name, BASE_FOLDER, "config.json").exists():  # also if the folder has moved since it was saved
+        return str(Path(name, BASE_FOLDER))
+    if not (base := json.loads(Path(file).read_text(encoding="utf-8")).get("base_model_name_or_path")):
+        raise GroupwiseError(f"The adapter {name!r} names no base model. Load it with peft, and pass the result.")
+    return base
+
+
+def lora_config(given: Any) -> Any:
+    """A `LoraConfig` of our own, from one or from its keys."""
+    peft = _peft()
+    if isinstance(given, Mapping):
+        keys = [field.name for field in fields(peft.LoraConfig)]
+        if unknown := [key for key in given if key not in keys]:
+            raise unknown_name("key of peft_config", unknown[0], keys)
+        try:
+            given = peft.LoraConfig(**{"task_type": "CAUSAL_LM", **given})
+        except (TypeError, ValueError) as error:
+            raise GroupwiseError(f"peft refuses peft_config: {error}") from error
+    # Other methods, and activated LoRA, act in the wrapper's own forward pass.
+    if type(given) is not peft.LoraConfig or given.alora_invocation_tokens:
+        raise GroupwiseError(f"An adapter must be LoRA, without invocation tokens, and not {given!r:.60}.")
+    whole(at_least=1)("peft_config's r", given.r)
+    number(above=0)("peft_config's lora_alpha", given.lora_alpha)
+    return deepcopy(given)
+
+
+def with_new_adapter(model: PreTrainedModel, config: Any, seed: int) -> Any:
+    names = [f".{name}" for name, _ in model.named_modules()]
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            adapted = _peft().get_peft_model(model, config)
+    except (TypeError, ValueError) as error:
+        raise GroupwiseError(f"peft cannot add this adapter: {error} Check peft_config's target_modules.") from error
+    # peft complains only if none of them matches. Those that stand for fused experts it has taken off the list.
+    listed = adapted.active_peft_config.target_modules
+    for target in sorted(listed) if isinstance(listed, set) else ():
+        if not any(name.endswith(f".{target}") for name in names):
+            adapted.unload()
+            raise GroupwiseError(f"The model has no module {target!r}. Check peft_config's target_modules.")
+    return adapted
+
+
+def with_saved_adapter(model: PreTrainedModel, name: str) -> Any:
+    return _peft().PeftModel.from_pretrained(model, name, is_trainable=True)
+
+
+def unsaved_parameters(model: Any) -> list[str]:
+    """Those that are trained, and that saving the adapter alone would leave out."""
+    if not is_adapted(model) and not getattr(model, "_hf_peft_config_loaded", False):
+        return []
+    saved = ["lora_", "modules_to_save", "trainable_tokens"]
+    saved += ["bias"] * any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values())
+    return [name for name, p in model.named_parameters() if p.requires_grad and not any(s in name for s in saved)]
+
+
+def mergeable_layers(model: Any) -> list[Any]:
+    """The LoRA layers that equal one product with a changed weight. DoRA and a quantised base do not."""
+    if "peft" not in sys.modules:
+        return []
+    return [
+        layer
+        for layer in model.modules()
+        if type(layer) is _peft().tuners.lora.Linear
+        and type(layer.base_layer) is torch.nn.Linear
+        and not (layer.lora_variant or layer.merged or layer.disable_adapters or any(layer.lora_bias.values()))
+    ]
+
+
+def merged_weight(layer: Any) -> torch.Tensor:
+    """A new tensor, for one of `mergeable_layers`."""
+    changes = (layer.get_delta_weight(name) for name in layer.active_adapters if name in layer.lora_A)
+    return sum(changes, layer.base_layer.weight)
+
+
+def _adapter_layers(model: Any) -> list[Any]:
+    if "peft" not in sys.modules:
+        return []
+    return [layer for layer in model.modules() if isinstance(layer, _peft().tuners.tuners_utils.BaseTunerLayer)]
+
+
+def _peft() -> Any:
+    return optional_package("peft", "peft")
+
+
+@dataclass(frozen=True)
+class AdapterParts:
+    """`config` and `weights`, loaded onto `base`, compute what the model does."""
+
+    base: PreTrainedModel  # shares its tensors with the model
+    config: Any
+    weights: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, model: Any) -> "AdapterParts":
+        model, name = unwrapped(model), active_adapter(model)
+        weights = _peft().get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+        views = (vars(layer).get("kwargs") for layer in model.modules())  # of tied weights, which cannot be copied
+        base = deepcopy(model, {id(each): each for each in (*model.parameters(), *model.buffers(), *views)})
+        config = vars(base).pop("peft_config")[name]
+        if changed_its_base(config):  # or loading it would change the base a second time
+            config.init_lora_weights, config.loftq_config = True, {}
+        base._hf_peft_config_loaded = False
+        _remove_adapters(base)
+        return cls(base, config, {_PREFIX + key: tensor.detach() for key, tensor in weights.items()})
+
+    def on_the_original_base(self, initial: Mapping[str, "InitialLora"]) -> "AdapterParts":
+        """Undoes an initialisation such as PiSSA's, which moves a part s B0 A0 of each weight into the adapter.
+
+        W + s B A = (W + s B0 A0) + s [B, -B0] [A; A0], so the original base takes an adapter of twice the rank.
+        """
+        if not initial:
+            return self
+        weights, config = dict(self.weights), deepcopy(self.config)
+        for name, (first_a, first_b, scaling) in initial.items():
+            layer: Any = self.base.get_submodule(name)
+            change = scaling * first_b @ first_a
+            whole = layer.weight.detach().cpu() + (change if isinstance(layer, nn.Linear) else change.T)
+            layer.weight = nn.Parameter(whole, requires_grad=False)
+            a, b = (f"{_PREFIX}{name}.lora_{letter}.weight" for letter in "AB")
+            weights[a], weights[b] = torch.cat([weights[a].cpu(), first_a]), torch.cat([weights[b].cpu(), -first_b], 1)
+        gain = 2**0.5 if config.use_rslora else 2  # keeps s as it is
+        config.r, config.lora_alpha = 2 * config.r, gain * config.lora_alpha
+        config.rank_pattern = {name: 2 * rank for name, rank in config.rank_pattern.items()}
+        config.alpha_pattern = {name: gain * alpha for name, alpha in config.alpha_pattern.items()}
+        return replace(self, config=config, weights=weights)
+
+    def merged(self, device: torch.device) -> PreTrainedModel:
+        """A new model on `device`. A quantised base is dequantised, since quantising the sum would lose the adapter."""
+        if getattr(self.config, "layer_replication", None):
+            raise GroupwiseError(
+                "An adapter with layer_replication cannot be merged. Save it alone, without merge=True."
+            )
+        try:
+            with torch.random.fork_rng(devices=[]):
+                model = _peft().get_peft_model(_unquantised_copy(self.base, device), deepcopy(self.config))
+            _peft().set_peft_model_state_dict(model, dict(self.weights))
+            _untie_adapted_embeddings(model.get_base_model())
+            return model.merge_and_unload()
+        except RuntimeError as error:
+            raise GroupwiseError(
+                f"This adapter cannot be merged. Save it alone, without merge=True. ({error})"
+            ) from error
+
+
+InitialLora = tuple[Tensor, Tensor, float]  # A, B and their scaling
+
+
+def initial_lora(model: Any) -> dict[str, InitialLora]:
+    """A copy of each LoRA layer's weights, if its initialisation took them out of the base. Otherwise nothing."""
+    model, name = unwrapped(model), active_adapter(model)
+    config = model.peft_config[name]
+    # What was lost in quantising cannot be put back.
+    if not changed_its_base(config) or config.init_lora_weights == "loftq" or getattr(model, "is_quantized", False):
+        return {}
+    layers = {key: layer for key, layer in model.named_modules() if name in getattr(layer, "r", ())}
+    if any(type(layer) is not _peft().tuners.lora.Linear for layer in layers.values()):
+        return {}
+    return {
+        key: (_copied(layer.lora_A[name].weight), _copied(layer.lora_B[name].weight), layer.scaling[name])
+        for key, layer in layers.items()
+    }
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _remove_adapters(module: nn.Module) -> None:
+    for name, child in module.named_children():
+        if isinstance(child, _peft().utils.other.AuxiliaryTrainingWrapper):
+            child = child.original_module
+        if isinstance(child, _peft().tuners.tuners_utils.BaseTunerLayer):
+            child = child.get_base_layer()
+        setattr(module, name, child)
+        _remove_adapters(child)
+
+
+def _unquantised_copy(base: PreTrainedModel, device: torch.device) -> PreTrainedModel:
+    copies: dict[int, Any] = {}
+    for layer in base.modules():
+        if type(layer).__name__ in ("Linear4bit", "Linear8bitLt"):
+            copies[id(layer)] = plain = nn.Linear(layer.in_features, layer.out_features, bias=False, device="meta")
+            plain.weight = nn.Parameter(
+                _peft().utils.integrations.dequantize_module_weight(layer).to(device, torch.float32)
+            )
+            if layer.bias is not None:
+                plain.bias = nn.Parameter(layer.bias.to(device, torch.float32, copy=True))
+    if getattr(base, "is_quantized", False) and not copies:
+        raise RuntimeError("only a base that bitsandbytes has quantised can be dequantised")
+    plain_parameters = (p for p in base.parameters() if type(p) is nn.Parameter)
+    copy = deepcopy(base, copies | {id(p): nn.Parameter(p.detach().to(device, copy=True)) for p in plain_parameters})
+    if copies:
+        copy.hf_quantizer.remove_quantization_config(copy)
+        copy.is_loaded_in_4bit = copy.is_loaded_in_8bit = False
+    return nn.Module.to(copy, device)
+
+
+def _untie_adapted_embeddings(model: PreTrainedModel) -> None:
+    """Merging into a weight that two layers share would change both."""
+    ends = (model.get_input_embeddings(), model.get_output_embeddings())
+    if any(isinstance(layer, _peft().tuners.tuners_utils.BaseTunerLayer) for layer in ends):
+        head = getattr(ends[1], "base_layer", ends[1])
+        head.weight = nn.Parameter(head.weight.detach().clone(), requires_grad=False)
+        model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False

@@ -1,0 +1,228 @@
+"""Two ways to score completions with a model: on the prefix tree, and on plain padded rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.checkpoint import checkpoint
+from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from groupwise.model.backbone import Backbone, Speedup, autocast, text_layers, vision_layers
+from groupwise.model.fsdp import through_the_root
+from groupwise.model.lm_head import Head, only_used_rows
+from groupwise.model.overrides import overridden
+from groupwise.model.prefix_tree import PrefixTree, TokenIds
+from groupwise.model.vision import model_inputs
+from groupwise.types import Images, shared_length
+
+
+class Row(NamedTuple):
+    prompt: TokenIds  # with the key of its `images` for each placeholder
+    completion: TokenIds
+    chosen: tuple[int, ...] = ()  # the places to score, counted from the prompt's start, if not just the completion
+    images: Images | None = None
+
+    @classmethod
+    def of(
+        cls, prompt: TokenIds, images: Images | None, completion: TokenIds = (), chosen: tuple[int, ...] = ()
+    ) -> "Row":
+        """From a prompt's real token ids."""
+        return cls(images.keyed(prompt) if images else prompt, completion, chosen, images)
+
+    @property
+    def scored(self) -> Sequence[int]:
+        return self.chosen or range(len(self.prompt), len(self.prompt) + len(self.completion))
+
+    @property
+    def targets(self) -> list[int]:
+        token_ids = self.prompt + self.completion
+        return [token_ids[place] for place in self.scored]
+
+    @property
+    def inputs(self) -> TokenIds:
+        """The last token predicts nothing, so it needs no forward pass."""
+        return self.prompt + self.completion[:-1]
+
+    @property
+    def real_inputs(self) -> list[int]:
+        """With placeholders again in place of the key."""
+        made = self.images.inputs["input_ids"][0].tolist() if self.images else []
+        return [made[place] if token < 0 else token for place, token in enumerate(self.inputs)]
+
+
+@dataclass
+class Policy(ABC):
+    """The model stays in eval mode throughout: with dropout, an unchanged policy would not have a ratio of 1."""
+
+    model: PreTrainedModel
+    bf16: bool = field(default=False, kw_only=True)
+    # A picture has many patches for each of its tokens, so their activations would dwarf the token budget.
+    checkpoints_pictures: bool = field(default=True, kw_only=True)
+
+    def logprobs(self, rows: Sequence[Row], temperature: float, *, checkpointing: float = 0) -> tuple[Tensor, Tensor]:
+        """Log-probs and entropies of the scored tokens, each (rows, most scored in a row) with 0 past the end.
+
+        `checkpointing` is a share of the layers. The first are taken, since the others are freed before their replay.
+        """
+        self.model.eval()
+        checkpointed = self.layers[: round(checkpointing * len(self.layers))]
+        if self.checkpoints_pictures and any(row.images for row in rows):
+            checkpointed += vision_layers(self.model)
+        with overridden({layer: self._checkpointed(layer) for layer in checkpointed if torch.is_grad_enabled()}):
+            flat = self._logprobs(rows, temperature)
+        lengths = torch.tensor([len(row.scored) for row in rows])
+        mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
+        logps, entropies = (values.new_zeros(mask.shape).masked_scatter(mask, values) for values in flat)
+        if torch.is_grad_enabled() and not logps.requires_grad:  # only an encoder is trained, and these rows are text
+            logps.requires_grad_()
+        return logps, entropies
+
+    @abstractmethod
+    def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
+        """Row numbers of micro-batches that each compute at most `token_budget` tokens, or hold a single row."""
+
+    @abstractmethod
+    def computed_tokens(self, rows: Sequence[Row]) -> int:
+        """In a micro-batch of these rows."""
+
+    @abstractmethod
+    def copies(self, rows: Sequence[Row]) -> Tensor:
+        """For each of those tokens, the number of rows that it stands for."""
+
+    @abstractmethod
+    def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
+        """Which of those tokens predicts each scored one, row after row."""
+
+    @abstractmethod
+    def _logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        """As `logprobs`, but one row's tokens after another's."""
+
+    def _replaying(self, layer: nn.Module) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    @property
+    def layers(self) -> list[GradientCheckpointingLayer]:
+        return text_layers(self.model)
+
+    def _checkpointed(self, layer: nn.Module) -> Callable[..., Any]:
+        """transformers' own switch works only in train mode, which would also turn dropout on."""
+        forward = layer.forward
+
+        def replayable(*args: Any, **kwargs: Any) -> Any:
+            with self._replaying(layer):  # the replay happens in the backward pass, after `logprobs` has returned
+                return forward(*args, **kwargs)
+
+        return lambda *args, **kwargs: checkpoint(replayable, *args, use_reentrant=False, **kwargs)
+
+
+@dataclass
+class TreePolicy(Policy):
+    """Computes each distinct prefix once, whether rows share a system prompt, a prompt or a completion's start."""
+
+    head: Head
+    cache_bytes_per_token: int = 0
+    speedups: tuple[Speedup, ...] = ()
+    no_images_reason: str | None = None  # why it can take no pictures
+
+    @property
+    def backbone(self) -> Backbone:
+        return Backbone(self.model, self.bf16, self.speedups)
+
+    def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
+        parts: list[list[int]] = []
+        used, last = 0, rows[0].inputs if rows else ()
+        for _, members in groupby(sorted(range(len(rows)), key=rows.__getitem__), lambda index: rows[index].prompt):
+            group = list(members)
+            inputs = [rows[index].inputs for index in group]
+            costs = [
+                len(row) - shared_length(before, row) for before, row in zip([last, *inputs], inputs, strict=False)
+            ]
+            # A group that would fit on its own is not cut in two, since each half would compute the prompt.
+            starts_afresh = used + sum(costs) > token_budget >= len(inputs[0]) + sum(costs[1:])
+            for index, row, cost in zip(group, inputs, costs, strict=True):
+                if not parts or starts_afresh or used + cost > token_budget:
+                    parts.append([])
+                    used, cost, starts_afresh = 0, len(row), False
+                parts[-1].append(index)
+                used, last = used + cost, row
+        return parts
+
+    def computed_tokens(self, rows: Sequence[Row]) -> int:
+        ordered = [(), *sorted(row.inputs for row in rows)]
+        return sum(len(row) - shared_length(before, row) for before, row in pairwise(ordered))
+
+    def copies(self, rows: Sequence[Row]) -> Tensor:
+        return torch.cat(PrefixTree.of([row.inputs for row in rows]).paths).bincount()
+
+    def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
+        return PrefixTree.of([row.inputs for row in rows]).scoring_nodes([row.scored for row in rows])
+
+    def _logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        return through_the_root(self.model, lambda: self._tree_logprobs(rows, temperature))
+
+    def _tree_logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        tree = PrefixTree.of([row.inputs for row in rows])
+        backbone = self.backbone
+        with backbone.scoring(self.model.base_model), only_used_rows(self.model.get_input_embeddings()):
+            hidden = backbone(*backbone.inputs(tree, [row.images for row in rows]), backbone.tree_attention(tree))
+        nodes = tree.scoring_nodes([row.scored for row in rows])
+        targets = torch.tensor([token for row in rows for token in row.targets])
+        return self.head.logprobs(hidden, nodes, targets, temperature, backbone.product)
+
+    def _replaying(self, layer: nn.Module) -> AbstractContextManager[None]:
+        return self.backbone.scoring(layer, compiling=False)
+
+
+@dataclass
+class PlainPolicy(Policy):
+    """The model's own forward pass. Padding goes on the right, where no causal model can see it."""
+
+    reason: str = ""
+
+    def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
+        lengths = [len(row.inputs) for row in rows]
+        parts: list[list[int]] = []
+        for index in sorted(range(len(rows)), key=lengths.__getitem__):
+            # Each model batches pictures in a way of its own, so a row that has any goes alone.
+            if (
+                not parts
+                or (len(parts[-1]) + 1) * lengths[index] > token_budget
+                or rows[index].images
+                or rows[parts[-1][0]].images
+            ):
+                parts.append([])
+            parts[-1].append(index)
+        return parts
+
+    def computed_tokens(self, rows: Sequence[Row]) -> int:
+        return len(rows) * max(len(row.inputs) for row in rows)
+
+    def copies(self, rows: Sequence[Row]) -> Tensor:
+        return pad_sequence([torch.ones(len(row.inputs), dtype=torch.long) for row in rows], batch_first=True).flatten()
+
+    def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
+        width = max(len(row.inputs) for row in rows)
+        return torch.tensor([number * width + place - 1 for number, row in enumerate(rows) for place in row.scored])
+
+    def _logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
+        device = self.model.device
+        if any(row.images for row in rows):
+            (row,) = rows
+            assert row.images is not None
+            inputs = model_inputs(self.model, row.images, row.real_inputs)
+        else:
+            token_ids = pad_sequence([torch.tensor(row.inputs) for row in rows], batch_first=True).to(device)
+            inputs = {"input_ids": token_ids, "attention_mask": self.copies(rows).view(token_ids.shape).to(device)}
+        with autocast(self.model, self.bf16):
+            logits = self.model(**inputs, use_cache=False).logits.flatten(0, 1)[self.scoring_nodes(rows).to(device)]
+        logps = (logits.to(torch.promote_types(logits.dtype, torch.float32)) / temperature).log_softmax(-1)
+        targets = torch.tensor([token for row in rows for token in row.targets], device=device)
+        entropies = -(logps.exp() * logps.clamp(min=torch.finfo(logps.dtype).min)).sum(-1)
+        return logps.gather(1, targets[:, None])[:, 0], entropies

@@ -1,0 +1,163 @@
+"""Writes a model, or its adapter, so that transformers or peft opens it with the log-probs that it had in training."""
+
+import filecmp
+import json
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from transformers import GenerationConfig, PreTrainedModel
+
+from groupwise.errors import CannotWrite, Diverged, GroupwiseError, warn
+from groupwise.files import files_in, replace_files
+from groupwise.model.adapter_base import BASE_FOLDER
+from groupwise.model.fsdp import gathered
+from groupwise.model.loading import ModelSource, quiet_transformers
+from groupwise.model.lora import AdapterParts, active_adapter, changed_its_base, has_adapter, unwrapped
+from groupwise.model.policy import PlainPolicy, Row
+
+# Left beside a new model, these would be read as part of it. Vocabularies and processors' files would not.
+_OUTDATED = (
+    *("model.safetensors", "model-?????-of-?????.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model-?????-of-?????.bin", "pytorch_model.bin.index.json"),
+    *("adapter_model.bin", f"{BASE_FOLDER}/*.json", f"{BASE_FOLDER}/*.safetensors"),
+    *("groupwise/manifest.json", "groupwise/*/state.json", "groupwise/*/shard-*.safetensors"),  # the drop-in's state
+    *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+)
+_MARKS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+
+
+def save_model(
+    model: Any,
+    source: ModelSource,
+    folder: Path,
+    *,
+    merge: bool = False,
+    tokenizer: Any = None,
+    quantised_by_name: bool = False,
+    write_more: Callable[[Path], object] = lambda _: None,
+) -> None:
+    """Saves `model`, which was loaded from `source`, with its tokenizer.
+
+    Args:
+        merge: writes a whole model in place of an adapter.
+        tokenizer: in place of the source's.
+        quantised_by_name: an adapter names the model that its base was quantised from, as TRL's does.
+        write_more: is given the new files' folder, to add others that must appear together with them.
+    """
+    if merge and not has_adapter(model):
+        raise GroupwiseError("merge=True is for a model with an adapter, and this one has none. Remove it.")
+    check_finite(unwrapped(model))
+    adapter_alone = has_adapter(model) and not merge
+
+    def write(new: Path) -> None:
+        if adapter_alone:
+            _save_with_its_base(model, source, new, folder, quantised_by_name)
+        else:
+            _save_whole(AdapterParts.of(model).merged(torch.device("cpu")) if merge else model, new)
+        (tokenizer or source.processor or source.tokenizer).save_pretrained(new)
+        write_more(new)
+
+    with quiet_transformers():
+        replace_model(folder, write, adapter=adapter_alone)
+
+
+def save_adapter(parts: AdapterParts, folder: Path) -> None:
+    """In peft's format."""
+    weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in parts.weights.items()}
+    # peft reads DoRA's magnitudes under either name. Under peft's own, transformers would leave them out.
+    weights = {name + ".weight" * name.endswith("lora_magnitude_vector"): tensor for name, tensor in weights.items()}
+    save_file(weights, folder / "adapter_model.safetensors", {"format": "pt"})
+    kind = {"base_model_class": type(parts.base).__name__, "parent_library": type(parts.base).__module__}
+    parts.config.inference_mode = True
+    parts.config.save_pretrained(str(folder), auto_mapping_dict=None if parts.config.task_type else kind)
+
+
+@torch.no_grad()
+def check_finite(model: PreTrainedModel) -> None:
+    """Refuses a model that has diverged. Finite weights can be so large that its log-probs are not."""
+    size = gathered(torch.nn.utils.get_total_norm([p for p in model.parameters() if p.requires_grad]))
+    if not size.isfinite() or not PlainPolicy(model).logprobs([Row((1, 2), (3, 4))], 1.0)[0].isfinite().all():
+        raise Diverged
+
+
+def _save_with_its_base(model: Any, source: ModelSource, new: Path, folder: Path, quantised_by_name: bool) -> None:
+    """The adapter names its base, which is saved too if no name loads it."""
+    parts, stored = AdapterParts.of(model).on_the_original_base(source.initial_lora), source.stored_base
+    if getattr(parts.base, "is_quantized", False) and quantised_by_name:
+        is_named = bool(stored.name) and not changed_its_base(model.peft_config[active_adapter(model)])
+    else:
+        is_named = stored.equals(parts.base, but_biases=getattr(parts.config, "bias", "none") != "none")
+    parts.config.base_model_name_or_path = stored.name if is_named else str(folder.resolve() / BASE_FOLDER)
+    if not is_named:
+        why = f"is quantised, or differs from what {stored.name!r} loads" if stored.name else "was made in memory"
+        warn(f"The adapter's base {why}, so it is saved too, in {BASE_FOLDER} inside the adapter's folder.")
+        if getattr(parts.config, "layer_replication", None):  # the base has the copies already
+            parts.config.layer_replication = None
+            parts.base.load_state_dict({k: v.clone() for k, v in parts.base.state_dict().items()}, assign=True)
+        _save_whole(parts.base, new / BASE_FOLDER)
+    save_adapter(parts, new)
+
+
+def _save_whole(model: PreTrainedModel, folder: Path) -> None:
+    # transformers can refuse to save generation settings that it loaded, and would lose the weights over them.
+    shipped, model.generation_config = model.generation_config, GenerationConfig()
+    try:
+        model.save_pretrained(folder)
+    finally:
+        model.generation_config = shipped
+    shipped.to_json_file(folder / "generation_config.json", keys_to_pop=["compile_config"])
+
+
+def holds_a_model(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _MARKS)
+
+
+def replace_model(folder: Path, write: Callable[[Path], object], *, adapter: bool) -> None:
+    """Puts the files that `write` makes in place of the folder's model, and leaves its other files alone.
+
+    If the process is killed or a write fails, the folder opens as the old model or as the new one.
+    """
+
+    def checked_write(new: Path) -> list[str]:
+        _check_kind(folder, adapter)
+        write(new)
+        outdated = [str(file.relative_to(folder)) for pattern in _OUTDATED for file in folder.glob(pattern)]
+        for name in () if holds_a_model(folder) else (*files_in(new), *outdated):
+            if (folder / name).exists() and not ((new / name).exists() and filecmp.cmp(folder / name, new / name)):
+                raise GroupwiseError(
+                    f"{folder} holds no model, and saving would replace its {name}. Use another folder."
+                )
+        return outdated
+
+    if folder.exists() and not folder.is_dir():
+        raise FileExistsError(f"{folder} is a file. A model is saved to a folder.")
+    try:
+        replace_files(folder, checked_write)
+    except Exception as error:
+        # The tokenizers library and torch.save report a failed write without a class of their own.
+        if isinstance(error, OSError | SafetensorError) or re.search(r"os error|inline_container", str(error)):
+            raise CannotWrite(f"Cannot save the model to {folder}: {error}") from error
+        raise
+
+
+def _check_kind(folder: Path, adapter: bool) -> None:
+    config = folder / "config.json"
+    if config.exists() and not _is_a_models(config):
+        raise GroupwiseError(f"{config} is not a model's, and a saved model needs that name. Use another folder.")
+    # With both in a folder, from_pretrained would apply the adapter to the wrong weights.
+    if (config if adapter else folder / "adapter_config.json").exists():
+        raise GroupwiseError(f"{folder} holds {'a whole model' if adapter else 'an adapter'}. Use another folder.")
+
+
+def _is_a_models(config: Path) -> bool:
+    try:
+        keys = json.loads(config.read_bytes()).keys()
+    except (ValueError, AttributeError):
+        return False
+    return "model_type" in keys and bool(keys & {"transformers_version", "architectures"})

@@ -1,1 +1,0 @@
-"""A transformers model as a function from token rows to log-probs."""

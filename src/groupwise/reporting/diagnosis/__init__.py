@@ -1,0 +1,1 @@
+"""Finds why a run is not learning, from its metrics and its recipe."""

@@ -1,0 +1,112 @@
+"""Why a run is not learning, from its metrics and its recipe alone. docs/troubleshooting.md describes each fault."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from groupwise.errors import warn
+from groupwise.reporting.diagnosis import signal as signal
+from groupwise.reporting.diagnosis import trends as trends
+from groupwise.reporting.diagnosis.evidence import GAP, Evidence
+
+Metrics = Mapping[str, Any]
+
+# Of the mean gap in a token's log-prob: some times what rounding causes.
+FLOAT32_GAP, HALF_PRECISION_GAP = 0.005, 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    fault: str
+    step: int  # after which it was first found
+    message: str
+    passed: bool = False  # it has not held for a while
+
+
+@dataclass(frozen=True, slots=True)
+class Fault:
+    title: str
+    metric: str  # the curve that shows it
+    rule: Callable[[Evidence], str | None]
+    causes: tuple[str, ...] = ()  # while one of these holds, this is only its consequence
+
+
+FAULTS = {
+    "sampler_apart": Fault("Sampler and trainer are apart", GAP, signal.sampler_apart),
+    "muted": Fault("The sampler correction mutes the batch", GAP, signal.muted, ("sampler_apart",)),
+    "weights_still": Fault("The weights are not moving", "weight_change", signal.weights_still),
+    "clipped": Fault("Most tokens are clipped", "pg_clipfrac", signal.clipped),
+    "length_runaway": Fault("Length is running away", "completions/mean_length", trends.length_runaway),
+    "entropy_collapse": Fault("Entropy has collapsed", "entropy", trends.entropy_collapse, ("length_runaway",)),
+    "truncated": Fault(
+        "Completions are cut off", "completions/clipped_ratio", signal.truncated, ("length_runaway", "entropy_collapse")
+    ),
+    "constant_reward": Fault("A reward is constant", "reward", signal.constant_reward, ("truncated",)),
+    "tied": Fault(
+        "All groups are tied", "frac_reward_zero_std", signal.tied, ("truncated", "constant_reward", "entropy_collapse")
+    ),
+    "held_out_flat": Fault("The held-out reward is flat", "reward", trends.held_out_flat),
+}
+
+
+def diagnose(history: Iterable[Metrics], recipe: Mapping[str, Any]) -> list[Finding]:
+    """What a `Monitor` said during the run, in that order. The arguments are as in metrics.jsonl and run.json."""
+    evidence, first, last_held = Evidence(recipe, _largest_gap(recipe)), dict[str, Finding](), dict[str, int]()
+    for metrics in history:
+        evidence.add(metrics)
+        if _is_due(evidence):
+            holding = _holding(evidence)
+            first |= {each.fault: each for each in _causes(holding) if each.fault not in first}
+            last_held |= dict.fromkeys(holding, evidence.step)
+    lately = evidence.step - max(evidence.step // 10, 5)  # near its threshold a fault comes and goes
+    return [replace(each, passed=last_held[fault] <= lately) for fault, each in first.items()]
+
+
+class Monitor:
+    """Warns of each fault once. `largest_gap` is what rounding can put between sampler and trainer; None for any."""
+
+    def __init__(
+        self,
+        recipe: Mapping[str, Any],
+        largest_gap: float | Literal["by recipe"] | None = "by recipe",
+        reworded: Callable[[str], str] = str,
+    ) -> None:
+        self._evidence = Evidence(recipe, _largest_gap(recipe) if isinstance(largest_gap, str) else largest_gap)
+        self._reworded = reworded
+        self._read, self._said = 0, set[str]()
+
+    def check(self, history: Sequence[Metrics]) -> None:
+        """After each step. A resumed run hears again only of what still holds."""
+        for metrics in history[self._read :]:
+            self._evidence.add(metrics)
+        self._read = len(history)
+        for finding in _causes(_holding(self._evidence)) if _is_due(self._evidence) else ():
+            if finding.fault not in self._said:
+                self._said.add(finding.fault)
+                warn(self._reworded(finding.message))
+
+
+def _holding(evidence: Evidence) -> dict[str, Finding]:
+    messages = {name: fault.rule(evidence) for name, fault in FAULTS.items()}
+    return {name: Finding(name, evidence.step, message) for name, message in messages.items() if message}
+
+
+def _causes(holding: Mapping[str, Finding]) -> list[Finding]:
+    return [each for name, each in holding.items() if holding.keys().isdisjoint(FAULTS[name].causes)]
+
+
+def _is_due(evidence: Evidence) -> bool:
+    """Every step at first, then every 2% of the run so far. Fewer looks cost less, and give noise fewer chances."""
+    step = evidence.step
+    return step % min(max(step // 50, 1), 100) == 0 or step == evidence.config["steps"]
+
+
+def _largest_gap(recipe: Mapping[str, Any]) -> float | None:
+    """A recipe may leave the precision open, and then half precision's larger gap is allowed."""
+    config = recipe["config"]
+    served = config.get("vllm_server_base_url")
+    filtered = config["top_k"] or config["min_p"] or config["top_p"] != 1 or config["repetition_penalty"] != 1
+    if recipe.get("conversations") or (served and (filtered or config["max_staleness"])):
+        return None
+    exact = config.get("bf16") is False or (config.get("bf16") is None and config["device"] == "cpu")
+    return FLOAT32_GAP if exact and not served else HALF_PRECISION_GAP

@@ -1,0 +1,1 @@
+"""Data, engine, environments and rewards, joined to make scored groups."""

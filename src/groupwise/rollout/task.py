@@ -1,0 +1,122 @@
+"""What a run's prompts, rewards, tools and environment amount to. All is checked before the weights load."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from random import Random
+from typing import Any
+
+from groupwise.config import TrainConfig
+from groupwise.data.chat.dialogue import ChatDialogue
+from groupwise.data.feed import Feed
+from groupwise.data.image_inputs import ImageEncoder
+from groupwise.data.prompts import PromptEncoder
+from groupwise.engine.request import Request, StopRule
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.envs.environment import reset_names
+from groupwise.envs.episode import Agent, Episodes
+from groupwise.envs.tools import Toolbox
+from groupwise.errors import GroupwiseError
+from groupwise.model.loading import ModelSource
+from groupwise.model.vision import placeholder_ids
+from groupwise.rewards.answers import opens_reasoning
+from groupwise.rewards.scoring import Scorer, TrainerState
+from groupwise.types import Group, Prompt, Rollout, Scores
+
+_TRIAL_TEXT = "The answer is 1."
+
+
+class Task:
+    def __init__(
+        self, source: ModelSource, scorer: Scorer, toolbox: Toolbox, environment: Any, config: TrainConfig
+    ) -> None:
+        self.source, self.scorer, self._config = source, scorer, config
+        self.vocabulary = getattr(source.config.get_text_config(), "vocab_size", None) or len(source.tokenizer)
+        episodic = bool(toolbox.names) or environment is not None
+        if toolbox.names and "tools" in (config.chat_template_kwargs or {}):
+            raise GroupwiseError("chat_template_kwargs has 'tools', which would hide the real ones. Remove it.")
+        self.encode = PromptEncoder(
+            source.tokenizer,
+            config.prompt_column,
+            config.system_prompt,
+            config.use_chat_template or episodic,
+            config.chat_template_kwargs,
+            config.prompt_template,
+            toolbox.schemas,
+            prompt_optional=environment is not None and config.prompt_column == "prompt",
+            image_encoder=source.processor and ImageEncoder(source.processor, placeholder_ids(source.config)),
+            is_read=lambda column: scorer.names_column(column) or reset_names(environment, column),
+            split_special_tokens=config.split_special_tokens,
+        )
+        self.agent = None
+        if episodic:
+            self.encode.chat.render("An episode", [{"role": "user", "content": _TRIAL_TEXT}])
+            most_episodes = config.prompts_per_batch * config.group_size
+            self.agent = Agent(
+                ChatDialogue(self.encode.chat, self.encode.image_encoder),
+                toolbox,
+                environment,
+                most_episodes,
+                source.context_length,
+                on_error=config.on_reward_error,
+            )
+
+    def feed(self, data: Any, settings: SamplingParams, shuffle: bool | None) -> Feed:
+        if unknown := [token for token in settings.stop_token_ids if token >= self.vocabulary]:
+            raise GroupwiseError(f"stop_token_ids has {unknown[0]}, but the model's ids end at {self.vocabulary - 1}.")
+        if self.agent is None:
+            settings.refuse_changed(
+                ("max_turns", "max_turn_tokens", "episode_timeout"), unless="tools or an environment"
+            )
+        limit = self._config.max_prompt_length
+        if (context := self.source.context_length) is not None:
+            if settings.max_new_tokens >= context:
+                raise GroupwiseError(
+                    f"max_new_tokens={settings.max_new_tokens} leaves no room for a prompt in the model's context of "
+                    f"{context} tokens. Lower it."
+                )
+            limit = min(limit or context, context - settings.max_new_tokens)
+
+        return Feed(data, self.encode, self, max_prompt_length=limit, shuffle=shuffle, seed=self._config.seed)
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        self.scorer.check_columns(prompt)
+        self.check_tokens(prompt.source, prompt.token_ids)
+
+    def check_rows(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
+        self.scorer.check_answers(rows, label)
+
+    def reads(self, column: str) -> bool:
+        return self.scorer.reads(column)
+
+    def check_tokens(self, source: str, token_ids: tuple[int, ...]) -> None:
+        if (largest := max(token_ids, default=0)) >= self.vocabulary:
+            raise GroupwiseError(
+                f"{source} has token id {largest}, but the model's ids end at {self.vocabulary - 1}. "
+                "Use the model's own tokenizer, or resize its embeddings."
+            )
+
+    def score(self, groups: Sequence[Group], state: TrainerState) -> Scores:
+        prompts = [replace(group.prompt, think_prefilled=self.think_prefilled(group.prompt)) for group in groups]
+        return self.scorer([replace(group, prompt=p) for group, p in zip(groups, prompts, strict=True)], state)
+
+    def think_prefilled(self, prompt: Prompt) -> bool:
+        return opens_reasoning(self.source.tokenizer.decode(prompt.token_ids[-16:]))
+
+    def try_out(self, prompt: Prompt) -> None:
+        """Start one episode and score one made-up group, so that a fault shows at once."""
+        config, tokenizer = self._config, self.source.tokenizer
+        token_ids = tuple(tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False))
+        rollout = Rollout(token_ids, (0.0,) * len(token_ids), _TRIAL_TEXT, "stop", policy_version=0)
+        if self.agent is not None:
+            request = Request(prompt, Random(0), StopRule(config, set(), tokenizer))
+            with Episodes(self.agent, [[request]], config, ()) as episodes:
+                episodes.open([config.seed])
+            prompt, rollout = (
+                request.prompt,
+                replace(rollout, messages=({"role": "assistant", "content": _TRIAL_TEXT},)),
+            )
+        try:
+            self.score([Group(prompt, (rollout,) * config.group_size)], TrainerState(0, config.steps))
+        except GroupwiseError as error:
+            error.args = (f"{error} This was a trial on {_TRIAL_TEXT!r}, which check_rewards=False turns off.",)
+            raise

@@ -1,0 +1,111 @@
+"""Sampling and scoring, for training and evaluation alike. Each rank does a share, and all get the whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from groupwise.config import TrainConfig
+from groupwise.data.checksums import tokens_checksum
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.errors import GroupwiseError, warn
+from groupwise.reporting.records import plain
+from groupwise.reporting.rollout_metrics import episode_metrics, length_metrics
+from groupwise.rewards.scoring import TrainerState
+from groupwise.rollout.backends import BuiltinBackend, VllmBackend
+from groupwise.rollout.dynamic_sampling import ScoredGroups
+from groupwise.rollout.sampler import Sampler
+from groupwise.rollout.task import Task
+from groupwise.runtime.distributed import STUCK_SECONDS, Ranks
+from groupwise.types import Group, Prompt, Rollout, Scores
+
+# By a prompt's place: the fields of it that an environment has changed, and its rollouts.
+Share = dict[int, tuple[dict[str, Any], tuple[Rollout, ...]]]
+
+_OF_THE_ROW = ("source", "columns", "pictures")  # every rank has read these itself
+_SPARE_SECONDS = 30  # beyond a call's own time limit, before its rank counts as stuck
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """Groups to be sampled. `step` is the number of optimizer steps so far."""
+
+    prompts: Sequence[Prompt]
+    size: int
+    settings: SamplingParams
+    seed: str
+    step: int
+    places: list[int]  # of the prompts that are this rank's
+
+    def fill(self, sampler: Sampler) -> Share:
+        own = [self.prompts[place] for place in self.places]
+        groups = sampler.sample(
+            own, self.size, self.settings, seed=self.seed, policy_version=self.step, rows=self.places
+        )
+        return {
+            place: (_changes(prompt, group.prompt), group.rollouts)
+            for place, prompt, group in zip(self.places, own, groups, strict=True)
+        }
+
+    def groups(self, shares: Sequence[Share]) -> list[Group]:
+        every = sorted((item for share in shares for item in share.items()), key=lambda item: item[0])
+        return [Group(replace(self.prompts[place], **changes), rollouts) for place, (changes, rollouts) in every]
+
+
+@dataclass(frozen=True)
+class RolloutWorker:
+    task: Task
+    sampler: BuiltinBackend | VllmBackend
+    ranks: Ranks
+    config: TrainConfig
+
+    def order(self, prompts: Sequence[Prompt], size: int, settings: SamplingParams, seed: str, step: int) -> Assignment:
+        if self.ranks.size > 1 and len(set(self.ranks.gather(tokens_checksum(each.token_ids for each in prompts)))) > 1:
+            raise GroupwiseError(
+                "The ranks have read different prompts. Give every rank the same data in the same order, with a fixed "
+                "seed if it is generated: groupwise shares it out."
+            )
+        costs = [len(prompt.token_ids) + size * settings.max_new_tokens for prompt in prompts]
+        return Assignment(prompts, size, settings, seed, step, self._own(costs))
+
+    def sample(
+        self, prompts: Sequence[Prompt], size: int, settings: SamplingParams, seed: str, step: int
+    ) -> list[Group]:
+        order = self.order(prompts, size, settings, seed, step)
+        longest = max(STUCK_SECONDS, settings.episode_timeout, self.config.vllm_server_timeout)
+        with self.ranks.limited(longest + _SPARE_SECONDS, "in sampling"):
+            return order.groups(self.sampler.each(step, order.fill))
+
+    def score(self, groups: list[Group], step: int) -> Scores:
+        own, state = self._own([1] * len(groups)), TrainerState(step, self.config.steps)
+
+        def score_own() -> tuple[list[int], Scores | None]:
+            scores = self.task.score([groups[place] for place in own], state) if own else None
+            return own, replace(scores, extras=plain(scores.extras)) if scores and self.ranks.size > 1 else scores
+
+        longest = self.task.scorer.timeout or STUCK_SECONDS
+        with self.ranks.limited(longest + _SPARE_SECONDS, "in a reward that reward_timeout has not ended"):
+            shares = [(places, scores) for places, scores in self.ranks.each(score_own) if scores]
+        joined = ScoredGroups.joined([ScoredGroups([groups[p] for p in places], scores) for places, scores in shares])
+        places = [place for places, _ in shares for place in places]
+        scores = joined.select(sorted(range(len(places)), key=places.__getitem__)).scores
+        failures = scores.failed or any(rollout.failed for group in groups for rollout in group.rollouts)
+        if not failures and all(score is None for column in scores.by_reward.values() for score in column):
+            warn(
+                f"{', '.join(scores.by_reward)} returned None for every completion, so there is no reward to learn "
+                "from or to report. Check that it returns a number, and the columns that it reads."
+            )
+        return scores
+
+    def metrics(self, groups: Sequence[Group], scores: Scores) -> dict[str, float]:
+        metrics, agent = length_metrics(groups), self.task.agent
+        if agent is not None:
+            metrics |= episode_metrics(groups, tools=bool(agent.toolbox.names))
+        return metrics | ({"rewards/failed": scores.failed} if self.config.on_reward_error != "stop" else {})
+
+    def _own(self, costs: list[int]) -> list[int]:
+        return [place for place, owner in enumerate(self.ranks.owners(costs)) if owner == self.ranks.rank]
+
+
+def _changes(before: Prompt, after: Prompt) -> dict[str, Any]:
+    names = [name for name in Prompt.__slots__ if name not in _OF_THE_ROW]
+    return {name: getattr(after, name) for name in names if getattr(after, name) is not getattr(before, name)}

@@ -1,1 +1,0 @@
-"""Prompts in, groups of rollouts out."""

@@ -1,0 +1,88 @@
+"""Stops a run that has long had nothing to learn from, so that it cannot go on for ever and end as if it had learnt."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from groupwise.errors import GroupwiseError
+from groupwise.learner.batch import Batch
+from groupwise.types import Collected
+
+LIMIT = 200  # completions, or calls to one tool, in a row
+
+
+class Stalled(GroupwiseError):
+    on_every_rank = True  # each holds the whole batch, and so finds the same
+
+
+@dataclass(slots=True)
+class _Streak:
+    length: int = 0
+    first_error: str | None = None
+
+    def extend(self, count: int, error: str | None) -> None:
+        self.length, self.first_error = self.length + count, self.first_error or error
+
+
+class StallGuard:
+    """Counts in whole batches: one useful completion or call in a batch ends a streak, wherever it lies."""
+
+    def __init__(self) -> None:
+        self._useless, self._masked, self._not_finite = _Streak(), 0, 0
+        self._tools: defaultdict[str, _Streak] = defaultdict(_Streak)
+
+    def add_batch(self, collected: Collected, batch: Batch) -> None:
+        rollouts, scores = [each for group in collected.groups for each in group.rollouts], collected.scores
+        masked = (~batch.mask.any(1)).tolist()
+        unscored = [all(score is None for score in row) for row in scores.rows()] or [False] * len(masked)
+        all_failed = scores.failed >= len(masked) or (rollouts and all(each.failed for each in rollouts))
+        if all_failed or all(map(max, masked, unscored)):  # a failure may have been given a score
+            causes = (r.error or (r.oversized_reply and f"An episode ended at {r.oversized_reply}") for r in rollouts)
+            self._useless.extend(len(masked), scores.first_error or next(filter(None, causes), None))
+            self._masked += sum(masked)
+        else:
+            self._useless, self._masked = _Streak(), 0
+
+        by_tool = defaultdict(list)
+        for name, error in (call for each in rollouts for turn in each.turns for call in turn.tool_outcomes):
+            by_tool[name].append(error)
+        for name, errors in by_tool.items():
+            if all(errors):
+                self._tools[name].extend(len(errors), errors[0])
+            else:
+                self._tools.pop(name, None)
+
+    def add_update(self, completions: int, grad_norm: float) -> None:
+        if grad_norm != 0:  # a tied batch says nothing either way
+            self._not_finite = 0 if math.isfinite(grad_norm) else self._not_finite + completions
+
+    def check(self) -> None:
+        if (cause := self._cause()) is not None:
+            vars(self).update(vars(StallGuard()))  # train() may be called again, once the cause is fixed
+            raise Stalled(f"The run has stopped, since it is learning nothing. {cause}")
+
+    def _cause(self) -> str | None:
+        for name, streak in self._tools.items():
+            if streak.length >= LIMIT:
+                return (
+                    f"The last {streak.length:,} calls to the tool {name!r} all raised. The first raised "
+                    f"{streak.first_error}. Fix the tool, or raise ValueError where the model's arguments are to blame."
+                )
+        if (count := self._useless.length) >= LIMIT:
+            if self._masked > count / 2 and not self._useless.first_error:
+                return (
+                    f"Of the last {count:,} completions, {self._masked:,} were cut off and masked, and none was "
+                    "trained on. Raise max_new_tokens, or set the objective's mask_truncated_completions to False. "
+                    "Either makes it another run, which needs another output_dir."
+                )
+            why = self._useless.first_error or "Every reward returned None"
+            return (
+                f"The last {count:,} completions were all unscored, failed or masked. {why}. "
+                "Fix that, and run this again."
+            )
+        if self._not_finite >= LIMIT:
+            return (
+                f"The gradient of the last {self._not_finite:,} completions was not finite. Lower learning_rate, set "
+                "bf16 to False, and check any surrogate of your own."
+            )
+        return None

@@ -1,0 +1,115 @@
+"""A run in words, for its start-up lines and for run.json."""
+
+from dataclasses import asdict
+from typing import Any
+
+from groupwise.calling import name_of
+from groupwise.config import TrainConfig
+from groupwise.data.feed import Feed
+from groupwise.data.source import sources_of
+from groupwise.model.loading import ModelSource
+from groupwise.model.policy import PlainPolicy, Policy, TreePolicy
+from groupwise.objective.objective import Objective
+from groupwise.redaction import printable
+from groupwise.rollout.offline import OfflineData
+from groupwise.rollout.task import Task
+
+
+def describe(
+    task: Task, policy: Policy, data: Feed | OfflineData, config: TrainConfig, token_budget: int, ranks: int
+) -> list[str]:
+    """What was picked for the user, and the counts that follow from the config."""
+    model = policy.model
+    precision = str(model.dtype).removeprefix("torch.")
+    if policy.bf16:
+        precision = f"bfloat16 over {precision} weights"
+    rows, about_data, about_batch = _sampled(data, config) if isinstance(data, Feed) else _stored(data, config)
+    size, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
+    parameters = f"{size / 1e6:,.1f}M parameters" + (f" ({trained:,} trained)" if trained < size else "")
+    lasts = config.steps_per_generation * config.num_iterations
+    lines = [
+        f"Model: {task.source.name}, {parameters}, {precision} on {model.device}",
+        path_line(policy),
+        f"Data: {about_data}",
+        f"Batch: {about_batch}, new every {'step' if lasts == 1 else f'{lasts} steps'} of {config.steps}",
+        f"Step: {_counted(round(rows / config.steps_per_generation, 1), 'completion')}, in micro-batches of up to "
+        f"{token_budget:,} tokens"
+        + {True: ", checkpointed", False: ", never checkpointed", None: ""}[config.gradient_checkpointing],
+    ]
+    if config.output_dir:
+        lines.append(f"Folder: {config.output_dir}")
+    if ranks > 1 or config.fsdp:
+        lines.append(f"Ranks: {ranks}, {'with sharded weights' if config.fsdp else 'each with all the weights'}")
+    if config.vllm_server_base_url:
+        ahead = f", drawing {config.max_staleness} x {config.prompts_per_batch} groups ahead"
+        lines.append(f"Sampler: vLLM at {config.vllm_server_base_url}" + ahead * bool(config.max_staleness))
+    if task.agent is not None and task.agent.toolbox.names:
+        how = "the chat template's own format"
+        if not task.encode.chat.writes_calls:
+            how = "<tool_call> tags, since the chat template has none. The model may need a warm start to learn them"
+        lines.append(f"Tools: {', '.join(task.agent.toolbox.names)}, called in {how}")
+    if isinstance(data, Feed) and data.first.messages and data.first.messages[-1]["role"] == "assistant":
+        lines.append(
+            f"Note: {printable(data.first.source)} ends with the assistant's message, which the model continues."
+        )
+    if isinstance(data, Feed) and not data.first.messages and not task.agent and task.source.tokenizer.chat_template:
+        lines.append(
+            "Note: text prompts go to this chat model as they are. use_chat_template makes them user messages."
+        )
+    return lines
+
+
+def path_line(policy: Policy) -> str:
+    if isinstance(policy, PlainPolicy):
+        return f"Path: plain padded rows and generate, which is slower, because {policy.reason}"
+    speedups = policy.speedups if isinstance(policy, TreePolicy) else ()
+    return "Path: prefix tree" + f", with {', '.join(speedups)}" * bool(speedups)
+
+
+def resolved_recipe(
+    task: Task,
+    data: Any,
+    conversations: Any,
+    reference: ModelSource | None,
+    optimizer: Any,
+    objective: Objective,
+    config: TrainConfig,
+) -> dict[str, Any]:
+    recipe = {"model": task.source.name, "data": _named(data), "rewards": task.scorer.names}
+    extras = {"conversations": _named(conversations), "ref_model": reference and reference.name}
+    extras["optimizer"] = optimizer and name_of(optimizer)
+    if (adapter := task.source.peft_config) is not None:
+        extras["peft_config"] = {k: sorted(v) if isinstance(v, set) else v for k, v in adapter.to_dict().items()}
+    if (agent := task.agent) is not None:
+        extras |= {"tools": agent.toolbox.names, "environment": agent.environment and name_of(agent.environment)}
+    recipe |= {key: value for key, value in extras.items() if value}
+    return recipe | {"objective": objective.options, "config": asdict(config)}
+
+
+def _sampled(feed: Feed, config: TrainConfig) -> tuple[float, str, str]:
+    rows = config.prompts_per_batch * config.group_size
+    return (
+        rows,
+        "a stream of prompts" if feed.size is None else _counted(feed.size, "prompt"),
+        f"{_counted(config.prompts_per_batch, 'prompt')} x {config.group_size} = {_counted(rows, 'completion')} of up "
+        f"to {_counted(config.max_new_tokens, 'token')}",
+    )
+
+
+def _stored(stored: OfflineData, config: TrainConfig) -> tuple[float, str, str]:
+    conversations, size = _counted(len(stored.conversations), "stored conversation"), config.prompts_per_batch
+    if not stored.names:
+        return size, f"{conversations} without rewards, so the steps are supervised", _counted(size, "conversation")
+    rows = size * len(stored.conversations) / len(stored.groups)
+    return rows, f"{conversations} in {_counted(len(stored.groups), 'group')}", _counted(size, "group")
+
+
+def _counted(count: float, noun: str) -> str:
+    return f"{count:,.10g} {noun}{'s' * (count != 1)}"
+
+
+def _named(data: Any) -> Any:
+    if data is None:
+        return None
+    sources = sources_of(data)
+    return str(sources[0]) if len(sources) == 1 else [{"data": str(each), "weight": each.weight} for each in sources]

@@ -1,0 +1,97 @@
+"""Checks on a run's arguments, each of which comes before the weights load."""
+
+from inspect import iscoroutinefunction, signature
+from typing import Any
+
+from groupwise.config import TrainConfig
+from groupwise.errors import GroupwiseError, warn
+from groupwise.model.loading import ModelSource
+from groupwise.objective.advantages import AdvantageRule
+from groupwise.objective.objective import Objective
+from groupwise.rewards.scoring import Scorer
+from groupwise.runtime.distributed import Ranks
+
+
+def check_sources(data: Any, conversations: Any, scorer: Scorer, environment: Any, config: TrainConfig) -> None:
+    if environment is not None and not callable(environment):
+        raise GroupwiseError(
+            "environment must make a new environment for each episode. Pass the class, or a function such as "
+            f"lambda: MyEnvironment(...), not {environment!r:.60}."
+        )
+    if conversations is not None:
+        if data is not None:
+            raise GroupwiseError("data is prompts to sample from, and conversations need no sampling. Give only one.")
+        for name in ("group_size", "resample_rounds", "vllm_server_base_url"):
+            if getattr(config, name) != getattr(TrainConfig, name):
+                raise GroupwiseError(f"{name} has no effect on conversations, since nothing is sampled. Remove it.")
+        return
+    if data is None and environment is None:
+        raise GroupwiseError("There is nothing to train on. Give data and rewards, an environment, or conversations.")
+    if not scorer.names:
+        raise GroupwiseError("rewards must be a function or a list of at least one, unless an environment gives them.")
+    if environment is None:
+        config.refuse_changed(["per_turn_advantages"], unless="an environment")
+
+
+def fitted_objective(objective: Objective | str, config: TrainConfig, scorer: Scorer | None) -> Objective:
+    """The objective, checked against the run and completed from it. `scorer` is None if nothing is sampled."""
+    if isinstance(objective, str):
+        objective = Objective.preset(objective)
+    if not isinstance(objective, Objective):
+        raise GroupwiseError(f"objective must be a preset's name or an Objective, not {type(objective).__name__}.")
+    rule = AdvantageRule(objective.options)
+    if scorer is not None:
+        rule.weights(len(scorer.names))
+    if config.group_size == 1 and rule.estimator.built_in:
+        raise GroupwiseError(
+            "With group_size=1 every advantage is 0, since a group is its own baseline. Use 2 or more."
+        )
+    filled: dict[str, Any] = {}
+    if objective.aggregation == "constant" and objective.max_completion_length is None:
+        filled["max_completion_length"] = config.max_new_tokens
+    if objective.sampler_correction_mode is not None and not config.sampler_correction:
+        raise GroupwiseError("sampler_correction=False contradicts the objective's sampler_correction_mode. Keep one.")
+    if config.vllm_server_base_url and config.sampler_correction and objective.sampler_correction_mode is None:
+        filled["sampler_correction_mode"] = "token_truncate"  # a sequence's weight strays further the longer it is
+    return Objective(**objective.options | filled) if filled else objective
+
+
+def check_ranks(ranks: Ranks, source: ModelSource, config: TrainConfig) -> None:
+    if config.fsdp and ranks.group is None:
+        raise GroupwiseError("fsdp needs ranks. Start with torchrun, or with groupwise train --processes N.")
+    if config.fsdp and getattr(source.config, "quantization_config", None):
+        raise GroupwiseError("fsdp cannot shard a quantised model. Remove it, to give each rank the whole model.")
+    if config.prompts_per_batch < ranks.size:
+        warn(f"Ranks take whole groups, so some of the {ranks.size} will be idle. Raise prompts_per_batch.")
+
+
+def check_callbacks(callbacks: Any) -> None:
+    def takes_metrics(callback: Any) -> bool:
+        try:
+            signature(callback).bind({})
+        except TypeError:
+            return False
+        except ValueError:  # some built-in functions have no signature
+            return True
+        return not iscoroutinefunction(callback)
+
+    if not isinstance(callbacks, list | tuple) or not all(map(takes_metrics, callbacks)):
+        raise GroupwiseError("callbacks must be a list of functions, not async, that each take a step's metrics.")
+
+
+def warn_of_a_length_bias(objective: Objective, fix: str = "aggregation='sequence_mean'") -> None:
+    if objective.importance_sampling_level == "sequence" and objective.aggregation in ("token_mean", "constant"):
+        warn(
+            "importance_sampling_level='sequence' gives a completion one ratio, and a mean over tokens then weighs it "
+            f"by its length. For GSPO as it was published, set {fix}."
+        )
+
+
+def warn_of_doubtful_settings(config: TrainConfig) -> None:
+    if config.warmup_steps >= config.steps:
+        warn(f"The run ends before its warm-up does, so it never reaches learning_rate={config.learning_rate:g}.")
+    if config.active_filters:
+        warn(
+            f"Sampling with {', '.join(config.active_filters)} biases the gradient: tokens are drawn from a filtered "
+            "distribution, while the loss uses the unfiltered one. Leave the filters off for an unbiased update."
+        )

@@ -1,1 +1,0 @@
-"""The one loop: sample, score, weigh, update, log."""
