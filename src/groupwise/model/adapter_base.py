@@ -1,4 +1,4 @@
-"""Whether an adapter's base is the model that its name loads. If it is not, the adapter alone would reload wrong."""
+"""Checks that an adapter's base is the model that its name loads. If not, the adapter alone would reload wrong."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,12 +19,14 @@ _WITHOUT_EFFECT = (
 
 
 class _Summary(NamedTuple):
+    """A fingerprint of a model's config and weights."""
+
     config: dict[str, Any]
     weights: dict[str, Tensor]  # (2, blocks): a random projection of each block of values, and its norm
 
 
 class StoredBase:
-    """The model that `name` loads, kept as a summary that is 2,000 times smaller."""
+    """The base model that `name` loads, kept as a fingerprint that is 2,000 times smaller than its weights."""
 
     def __init__(self, name: str) -> None:
         self.name = str(Path(name).resolve()) if name and Path(name).is_dir() else name
@@ -32,11 +34,14 @@ class StoredBase:
         self._files: object = None
 
     def remember(self, model: PreTrainedModel) -> None:
-        """Takes `model` for what the name loads, which saves loading it again."""
+        """Records the fingerprint of `model` as that of the stored base, which saves loading it again."""
         self._summary, self._files = _summary_of(model), self._file_marks()
 
     def equals(self, base: PreTrainedModel, *, but_biases: bool) -> bool:
-        """`but_biases` leaves out the biases, for an adapter that saves them itself."""
+        """Returns whether `base` has the config and weights that the name loads.
+
+        `but_biases` ignores the trained biases, for an adapter that saves them itself.
+        """
         if not self.name or Path(self.name).name == BASE_FOLDER:  # the next save to that adapter's folder replaces it
             return False
         if self._summary is None or self._files != self._file_marks():
@@ -55,6 +60,7 @@ class StoredBase:
         return all(_close(ours.weights[name], theirs.weights[name]) for name in ours.weights.keys() - trained)
 
     def _file_marks(self) -> object:
+        """Returns the size and modification time of each of the model's files, to detect that they have changed."""
         files = [*Path(self.name).glob("*.safetensors"), *Path(self.name).glob("config.json")]
         return {file: (file.stat().st_size, file.stat().st_mtime_ns) for file in files if file.exists()}
 
@@ -74,7 +80,7 @@ def _summary_of(model: PreTrainedModel) -> _Summary:
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Those that can change a log-prob."""
+    """Returns the config's entries that can change a log-prob."""
     kept = {name: value for name, value in config.items() if name not in _WITHOUT_EFFECT}
     return {name: _settings(value) if isinstance(value, dict) else value for name, value in kept.items()}
 

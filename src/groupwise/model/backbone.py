@@ -1,4 +1,4 @@
-"""A model's layers on one packed row, with whichever speed-ups have been chosen for it."""
+"""Runs a model's decoder layers on one packed row, with the speed-ups that have been chosen for it."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ from groupwise.types import Images
 
 
 class Speedup(StrEnum):
-    """Each changes results by rounding alone, and is checked against the path without it before it is used."""
+    """An optional optimisation. Each changes results only by rounding, and is checked at start-up before it is used."""
 
     ONEDNN = "oneDNN"
     JOINED = "joined projections"
@@ -42,16 +42,22 @@ class Speedup(StrEnum):
 
 @dataclass(frozen=True)
 class Backbone:
+    """A model without its LM head, with the precision and speed-ups that it runs with."""
+
     model: PreTrainedModel
     bf16: bool = False
     speedups: tuple[Speedup, ...] = ()
 
     def __call__(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """Returns the last hidden states (tokens, width) of one packed row, with `attend` as the attention."""
         with autocast(self.model, self.bf16):
             return run_backbone(self.model, tokens, positions, attend)
 
     def inputs(self, tree: PrefixTree, images: Sequence[Images | None]) -> tuple[Tensor, Tensor]:
-        """The tree's tokens and positions. `images` has an entry for each of its sequences."""
+        """Returns the tree's token ids, or its embeddings if there are images, and its positions.
+
+        `images` has an entry for each of the tree's sequences.
+        """
         if not any(images):
             return tree.token_ids, tree.positions
         with autocast(self.model, self.bf16):
@@ -59,15 +65,16 @@ class Backbone:
 
     @property
     def product(self) -> Product:
-        """The routine for products outside the layers."""
+        """Returns the matmul function to use outside the decoder layers, as in the LM head."""
         return bfloat16_linear if self.bf16 else onednn_linear if Speedup.ONEDNN in self.speedups else linear
 
     def tree_attention(self, tree: PrefixTree) -> Attend:
+        """Returns the attention function for a prefix tree: FlexAttention if it is on, and else masked blocks."""
         return (FlexTreeAttention if Speedup.FLEX in self.speedups else BlockAttention)(tree, self.model.device)
 
     @contextmanager
     def scoring(self, part: nn.Module, *, compiling: bool = True) -> Iterator[None]:
-        """Sets up `part` of the model for passes over many tokens."""
+        """Sets up `part` of the model, within the block, for the passes over many tokens that compute log-probs."""
         linears = onednn_linears(part) if Speedup.ONEDNN in self.speedups else {}
         layers = text_layers(self.model) if compiling and Speedup.COMPILE in self.speedups else []
         with our_attention(self.model), rerouted(linears), compiled(layers, for_scoring):
@@ -75,10 +82,10 @@ class Backbone:
 
     @contextmanager
     def decoding(self) -> Iterator[None]:
-        """Sets up the model for steps of few tokens, on a copy of its weights where that is faster."""
+        """Sets up the model for decode steps within the block, on a copy of its weights where that is faster."""
         copy = bfloat16_copy if self.bf16 else packed_copy if Speedup.ONEDNN in self.speedups else None
         with torch.no_grad():
-            # Added to a weight in bfloat16, most of a young adapter would be rounded away.
+            # LoRA is not merged in bfloat16, where its small early updates would mostly be rounded away.
             join, merge = Speedup.JOINED in self.speedups, not self.bf16
             linears = copied_linears(self.model, copy, join=join, merge=merge) if copy else {}
             layers = text_layers(self.model) if Speedup.COMPILE in self.speedups else []
@@ -87,16 +94,18 @@ class Backbone:
 
 
 def autocast(model: PreTrainedModel, bf16: bool) -> torch.autocast:
-    """Products in bfloat16, while weights, gradients and the residual stream stay in float32."""
+    """Returns the mixed-precision context: matmuls in bfloat16; weights, gradients and residual stream in float32."""
     # A cached copy of a weight could outlive an update, or a CUDA graph that reads it.
     return torch.autocast(model.device.type, torch.bfloat16, enabled=bf16, cache_enabled=False)
 
 
 def text_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    """Returns the language model's decoder layers."""
     return _layers(text_model(model))
 
 
 def vision_layers(model: PreTrainedModel) -> list[GradientCheckpointingLayer]:
+    """Returns the transformer layers outside the language model, such as the vision encoder's."""
     of_text = set(text_layers(model))
     return [layer for layer in _layers(model) if layer not in of_text]
 

@@ -1,4 +1,4 @@
-"""A model's weights as another program reads them: under its checkpoint's names, with any adapter merged in."""
+"""Exports a model's weights for another program: under its checkpoint's names, with any adapter merged in."""
 
 from typing import Any
 
@@ -19,7 +19,10 @@ from groupwise.model.lora import (
 
 @torch.no_grad()
 def exported(model: Any, dtype: torch.dtype, device: torch.device, untied: bool = False) -> dict[str, Tensor]:
-    """Fused experts are split again, and of tied weights only the first is given unless `untied`. Changes nothing."""
+    """Returns the weights by their checkpoint names, in `dtype` on `device`, without changing the model.
+
+    Fused experts are split again. Of tied weights only the first is returned, unless `untied`.
+    """
     from transformers.core_model_loading import revert_weight_conversion
 
     unusual = has_adapter(model) and plain_lora_rank(model) is None
@@ -37,7 +40,7 @@ def exported(model: Any, dtype: torch.dtype, device: torch.device, untied: bool 
 
 
 def plain_lora_rank(model: Any) -> int | None:
-    """The largest rank, if all that is trained is ordinary LoRA on the text layers' linear layers."""
+    """Returns the LoRA rank if only ordinary LoRA on the decoder layers' linear layers is trained, and else None."""
     if not has_adapter(model) or (config := model.peft_config[active_adapter(model)]).peft_type != "LORA":
         return None
     inside = {id(p) for layer in text_layers(unwrapped(model)) for p in layer.parameters()}

@@ -1,4 +1,4 @@
-"""A model's parameters shared out among ranks by FSDP2, and a plain twin of it for whatever needs them whole."""
+"""Shards a model's parameters across ranks with FSDP2, and all-gathers them into an unsharded copy when needed."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,8 +17,11 @@ Held = TypeVar("Held")
 
 
 def shard(model: PreTrainedModel) -> None:
-    """A text layer is gathered while it runs. The rest is gathered for a whole pass, since ranks differ in how often
-    they run a vision encoder."""
+    """Shards the model in place across all ranks.
+
+    A decoder layer is all-gathered only while it runs. The rest is gathered for a whole pass, since ranks differ in how
+    often they run a vision encoder.
+    """
     from torch.distributed import get_world_size, init_device_mesh
     from torch.distributed.fsdp import fully_shard
 
@@ -32,7 +35,7 @@ def shard(model: PreTrainedModel) -> None:
 
 
 def through_the_root(model: PreTrainedModel, work: Callable[[], Held]) -> Held:
-    """Runs `work` as the model's forward pass, which is what gathers the embeddings and the head."""
+    """Runs `work` as the root module's forward pass, which is when FSDP all-gathers the embeddings and the LM head."""
     if not hasattr(model, "reshard"):
         return work()
     with overridden({model: work}):
@@ -44,7 +47,10 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def gathered(tensor: Any) -> Tensor:
-    """Returns the whole of a tensor that FSDP has split by rows, or the total of one that each rank has a term of."""
+    """Returns the full tensor: all-gathers one that FSDP has sharded by rows, or reduces one that is partial.
+
+    A plain tensor is returned as it is.
+    """
     if not is_sharded(tensor):
         return tensor
     if not tensor.placements[0].is_shard():
@@ -60,14 +66,17 @@ def gathered(tensor: Any) -> Tensor:
 
 
 def hollow_copy(holder: Held, model: nn.Module) -> Held:
-    """A copy of something that holds `model`, with parameters that take no memory."""
+    """Returns a deep copy of `holder`, which contains `model`, with the model's parameters on the meta device."""
     hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
     return deepcopy(holder, hollow)
 
 
 @contextmanager
 def filled(twin: nn.Module, model: nn.Module, device: torch.device | None, *, frozen_too: bool) -> Iterator[None]:
-    """Gathers each parameter once, into a `hollow_copy`. With no `device`, this rank only sends."""
+    """All-gathers the parameters of `model` into `twin`, its `hollow_copy`, for the duration of the block.
+
+    Frozen parameters are included only if `frozen_too`. With no `device`, this rank takes part but keeps nothing.
+    """
     wholes = {}
     for name, hollow in twin.named_parameters():
         if frozen_too or hollow.requires_grad:
@@ -90,7 +99,11 @@ def filled(twin: nn.Module, model: nn.Module, device: torch.device | None, *, fr
 
 
 def _use_every_parameter(model: PreTrainedModel, layers: list[Any]) -> None:
-    """With a weight of 0. Otherwise a rank without pictures would reduce fewer gradients than a rank with them."""
+    """Adds a hook that gives a gradient to the parameters that a pass may skip, such as the vision encoder's.
+
+    It adds them to the embeddings with a weight of 0. Otherwise a rank without images would reduce fewer gradients than
+    a rank with them.
+    """
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     always_used = {id(p) for part in (*layers, *ends) if part is not None for p in part.parameters()}
     names = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in always_used]

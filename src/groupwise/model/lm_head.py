@@ -1,4 +1,8 @@
-"""The output head, a slice of the vocabulary at a time: no pass holds or keeps tokens x vocabulary."""
+"""The LM head: log-probs and entropies from hidden states, without ever holding tokens x vocabulary logits.
+
+Both passes work on one tile of the vocabulary at a time. On a CPU, the head's and the embedding's gradients are also
+added to the existing ones in place, which spares each micro-batch a gradient of vocabulary x width.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -18,37 +22,44 @@ _MIN_TILE_WIDTH = 256
 
 @dataclass(frozen=True, slots=True)
 class Head:
-    """A linear layer, then a scale, then a soft cap."""
+    """A model's LM head: a linear layer, then a scale, then a soft cap."""
 
     layer: nn.Linear
     scale: float = 1.0
     softcap: float | None = None
 
     def finish(self, raw: Tensor, temperature: float = 1.0) -> Tensor:
-        """The layer's output as logits at `temperature`, in float32 or wider. May overwrite `raw`."""
+        """Turns the linear layer's output into logits at `temperature`, in float32 or wider. May overwrite `raw`."""
         raw = raw.to(torch.promote_types(raw.dtype, torch.float32))
         if self.softcap is not None:
             return raw.mul_(self.scale / self.softcap).tanh_().mul_(self.softcap / temperature)
         return raw if self.scale == temperature else raw.mul_(self.scale / temperature)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """For sampling, which has one position a row."""
+        """Returns logits over the whole vocabulary. It is meant for sampling, which has one position a sequence."""
         return self.finish(self.layer(hidden))
 
     def logprobs(
         self, hidden: Tensor, nodes: Tensor, targets: Tensor, temperature: float, product: Product = linear
     ) -> tuple[Tensor, Tensor]:
-        """Log-prob and entropy of each (node, target) pair. A node that several pairs share is computed once."""
+        """Returns the log-prob and entropy of each (node, target) pair, where a node is a row of `hidden`.
+
+        A node that several pairs share is computed once.
+        """
         used, rows = nodes.unique(return_inverse=True)
         used, rows, targets = (index.to(hidden.device) for index in (used, rows, targets))
-        logps, entropies = _TiledScores.apply(
+        logps, entropies = _TiledLogprobs.apply(
             hidden.index_select(0, used), self.layer.weight, self.layer.bias, rows, targets, self, temperature, product
         )
         return logps, entropies.index_select(0, rows)
 
 
-class _TiledScores(torch.autograd.Function):
-    """Keeps two numbers a position, from which the backward pass rebuilds each tile's probabilities."""
+class _TiledLogprobs(torch.autograd.Function):
+    """Log-probs and entropies by an online softmax over tiles of the vocabulary.
+
+    It saves each position's log-normaliser and entropy instead of its logits, and the backward pass recomputes each
+    tile.
+    """
 
     @staticmethod
     def forward(
@@ -111,6 +122,7 @@ class _TiledScores(torch.autograd.Function):
 
 
 def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, product: Product) -> Iterator[tuple[slice, Tensor]]:
+    """Yields each tile's slice of the vocabulary, and the linear layer's output for it."""
     elements = _CPU_TILE_ELEMENTS if hidden.is_cpu else _ACCELERATOR_TILE_ELEMENTS
     width = max(_MIN_TILE_WIDTH, elements // len(hidden) // 64 * 64)
     for start in range(0, len(weight), width):
@@ -119,19 +131,22 @@ def _tiles(hidden: Tensor, weight: Tensor, bias: Tensor | None, product: Product
 
 
 def _locate(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
-    """Which targets lie in the tile, and a column for each that is safe to index either way."""
+    """Returns which targets lie in the tile, and a column for each that is safe to index either way."""
     columns = (targets - tile.start).clamp_(0, tile.stop - tile.start - 1)
     return columns + tile.start == targets, columns
 
 
 def grad_to_add_to(weight: Tensor) -> Tensor | None:
-    """None unless the weight has a gradient already, and no hook that expects to see each new part of it."""
+    """Returns the weight's existing gradient if it may be added to in place, and else None.
+
+    That takes a leaf weight on a CPU, with no hook that expects to see each new part of its gradient.
+    """
     return weight.grad if weight.is_cpu and weight.is_leaf and not weight._backward_hooks else None
 
 
 @contextmanager
 def only_used_rows(embedding: nn.Module) -> Iterator[None]:
-    """Within this block the embedding's gradient is sparse, if there is a dense one to add it to."""
+    """Makes the embedding's gradient sparse within the block, if there is a dense one to add it to."""
     if not isinstance(embedding, nn.Embedding) or grad_to_add_to(embedding.weight) is None:
         yield
         return

@@ -1,4 +1,7 @@
-"""Loading. Tokenizer and config load first, so that input is checked before the weights are read."""
+"""Loads a model with its config, tokenizer, image processor and LoRA adapter, and checks that it can be trained.
+
+The config, tokenizer and processor load first, so that input is checked before the weights are read.
+"""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -34,6 +37,11 @@ _WITHOUT_EFFECT = {"image_seq_length", "image_processor_type", "return_tensors",
 
 
 class ModelSource:
+    """A model to train, given as a hub id, a folder, a saved adapter or a loaded model.
+
+    The config, tokenizer and processor are read at once. The weights are not read until `load`.
+    """
+
     def __init__(
         self,
         model: Any,
@@ -47,9 +55,9 @@ class ModelSource:
         inner = lora.unwrapped(model)
         if isinstance(model, str | os.PathLike):
             self.name = os.path.expanduser(model)  # noqa: PTH111 - a hub id is not a path
-            with _explained("model", self.name):
+            with _explaining_errors("model", self.name):
                 self._base = lora.base_of(self.name)
-            with _explained("base model" if self._base else "model", self._base or self.name):
+            with _explaining_errors("base model" if self._base else "model", self._base or self.name):
                 self.config = AutoConfig.from_pretrained(self._base or self.name)
             if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING and not has_vision(self.config):
                 raise GroupwiseError(f"{self.name!r} is a {self.config.model_type} model, not a causal language model.")
@@ -76,6 +84,7 @@ class ModelSource:
 
     @property
     def context_length(self) -> int | None:
+        """Returns the most tokens that a sequence may have, or None if the config sets no limit."""
         config = self.config.get_text_config()
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_type") == "longrope":
@@ -89,13 +98,13 @@ class ModelSource:
         return self._loaded is not None
 
     def device(self) -> torch.device | None:
-        """The accelerator that a loaded model is already on."""
+        """Returns the accelerator that a loaded model is already on, or None."""
         return self._loaded.device if self._loaded is not None and self._loaded.device.type != "cpu" else None
 
     def load(self, device: torch.device, seed: int = 0) -> Any:
-        """In float32 or wider: updates of a usual size round to nothing in half-precision weights.
+        """Returns the model on `device`, in float32 or wider, since usual updates round to nothing in half precision.
 
-        With an adapter, the result is peft's wrapper. `seed` fixes a new adapter's weights.
+        With an adapter, the result is peft's wrapper. `seed` fixes a new adapter's initial weights.
         """
         model = self._read() if self._loaded is None else self._loaded
         if self.tokenizer.vocab_size > (embedded := len(model.get_input_embeddings().weight)):
@@ -119,7 +128,7 @@ class ModelSource:
         return model
 
     def _read(self) -> Any:
-        with _explained("model", self.name), quiet_transformers():
+        with _explaining_errors("model", self.name), quiet_transformers():
             kind = AutoModelForImageTextToText if has_vision(self.config) else AutoModelForCausalLM
             model, found = kind.from_pretrained(self.stored_base.name, dtype=torch.float32, output_loading_info=True)
             if found["missing_keys"]:
@@ -133,6 +142,7 @@ class ModelSource:
 
 
 def check_trainable(model: Any) -> None:
+    """Refuses a model that has nothing to train, would lose trained weights on saving, or is quantised without LoRA."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         fix = (
             "Load its adapter with is_trainable=True, or pass the adapter's folder as the model"
@@ -151,7 +161,7 @@ def check_trainable(model: Any) -> None:
 
 @contextmanager
 def quiet_transformers() -> Iterator[None]:
-    """Its progress bars would litter a log file."""
+    """Hides transformers' progress bars within the block, since they would litter a log file."""
     was_enabled = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
@@ -162,9 +172,9 @@ def quiet_transformers() -> Iterator[None]:
 
 
 def _processor(given: Any, config: Any, settings: Mapping[str, Any] | None) -> Any:
-    """None for a text model, and for a vision model that is given a bare tokenizer."""
+    """Returns the configured processor, or None for a text model or a vision model that is given a bare tokenizer."""
     if has_vision(config) and isinstance(given, str | os.PathLike):
-        with _explained("processor", os.fspath(given)):
+        with _explaining_errors("processor", os.fspath(given)):
             given = load_processor(os.fspath(given), config)
     if has_vision(config) and isinstance(given, ProcessorMixin):
         return configured(given, settings or {})
@@ -175,7 +185,7 @@ def _processor(given: Any, config: Any, settings: Mapping[str, Any] | None) -> A
 
 def _tokenizer(tokenizer: Any) -> PreTrainedTokenizerBase:
     if isinstance(tokenizer, str | os.PathLike):
-        with _explained("tokenizer", os.fspath(tokenizer)):
+        with _explaining_errors("tokenizer", os.fspath(tokenizer)):
             tokenizer = AutoTokenizer.from_pretrained(tokenizer)
     if not isinstance(tokenizer, PreTrainedTokenizerBase):
         raise GroupwiseError(f"tokenizer must be a hub id, a folder or a tokenizer, not {type(tokenizer).__name__}.")
@@ -183,7 +193,8 @@ def _tokenizer(tokenizer: Any) -> PreTrainedTokenizerBase:
 
 
 @contextmanager
-def _explained(kind: str, name: str) -> Iterator[None]:
+def _explaining_errors(kind: str, name: str) -> Iterator[None]:
+    """Turns an error in loading `name` into a `GroupwiseError` that gives the likely cause."""
     try:
         yield
     except GroupwiseError:
@@ -211,6 +222,7 @@ def _explained(kind: str, name: str) -> Iterator[None]:
 
 
 def load_processor(name: str, config: Any) -> Any:
+    """Loads a vision model's processor. Without torchvision, its video processor is left out."""
     optional_package("PIL", "vision")
     kind = PROCESSOR_MAPPING.get(type(config), None)
     if kind is None or "video_processor" not in kind.get_attributes() or is_torchvision_available():
@@ -219,13 +231,19 @@ def load_processor(name: str, config: Any) -> Any:
 
 
 def without_video(kind: Any) -> Any:
-    """Under the same name, which is what a saved processor records."""
+    """Returns a subclass of a processor class that has no video processor.
+
+    It keeps the class's name, which is what a saved processor records.
+    """
     parts = [name for name in kind.get_attributes() if name != "video_processor"]
     return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
 
 
 def configured(processor: Any, settings: Mapping[str, Any]) -> Any:
-    """A copy, so that the settings are saved with the model. transformers would pass over a misspelt one."""
+    """Returns a copy of the processor with `settings` applied, so that they are saved with the model.
+
+    An unknown setting is an error, where transformers would ignore it.
+    """
     processor = deepcopy(processor)
     of_images = processor.image_processor.to_dict()
     own = ["image_seq_len"] * hasattr(processor, "image_seq_len")

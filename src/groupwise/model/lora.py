@@ -1,4 +1,7 @@
-"""LoRA through peft. It puts its layers inside the transformers model, which every pass then uses as it is."""
+"""LoRA through peft: adds, loads and inspects an adapter, separates it from its base for saving, and merges it.
+
+peft puts its layers inside the transformers model, so training and sampling run that model as it is.
+"""
 
 import json
 import sys
@@ -21,21 +24,22 @@ _PREFIX = "base_model.model."  # of every name in an adapter's file
 
 
 def is_adapted(model: Any) -> bool:
-    """Whether it is in peft's wrapper."""
+    """Returns whether the model is in peft's `PeftModel` wrapper."""
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
 def unwrapped(model: Any) -> Any:
+    """Returns the transformers model inside peft's wrapper, or the model itself. The adapter's layers stay in it."""
     return model.get_base_model() if is_adapted(model) else model
 
 
 def has_adapter(model: Any) -> bool:
-    """Whether it has peft's layers, in the wrapper or injected without it."""
+    """Returns whether the model has peft's layers, in the wrapper or injected without it."""
     return bool(_adapter_layers(model))
 
 
 def active_adapter(model: Any) -> str:
-    """The name of the one adapter that is trained and saved."""
+    """Returns the name of the adapter that is trained and saved. Exactly one must be active, and not merged."""
     layers = _adapter_layers(model)
     names = {name for layer in layers for name in layer.active_adapters}
     if len(names) != 1:
@@ -46,13 +50,13 @@ def active_adapter(model: Any) -> str:
 
 
 def changed_its_base(config: Any) -> bool:
-    """Whether an adapter's initialisation rewrites the base's weights."""
+    """Returns whether the adapter's initialisation rewrites the base model's weights, as PiSSA's does."""
     method = str(getattr(config, "init_lora_weights", "")).lower()
     return method.startswith(("pissa", "olora", "corda", "astra", "lora_ga", "loftq"))
 
 
 def base_of(name: str) -> str | None:
-    """The base model's name, if `name` is a saved adapter."""
+    """Returns the base model's name or folder if `name` is a saved adapter, and else None."""
     if (file := find_adapter_config_file(name)) is None:
         return None
     lora_config(_peft().PeftConfig.from_pretrained(name))
@@ -64,7 +68,7 @@ def base_of(name: str) -> str | None:
 
 
 def lora_config(given: Any) -> Any:
-    """A `LoraConfig` of our own, from one or from its keys."""
+    """Returns a new, validated `LoraConfig`, from a `LoraConfig` or a mapping of its fields."""
     peft = _peft()
     if isinstance(given, Mapping):
         keys = [field.name for field in fields(peft.LoraConfig)]
@@ -83,6 +87,7 @@ def lora_config(given: Any) -> Any:
 
 
 def with_new_adapter(model: PreTrainedModel, config: Any, seed: int) -> Any:
+    """Adds a LoRA adapter initialised from `seed`, and returns peft's wrapper. Every target module must exist."""
     names = [f".{name}" for name, _ in model.named_modules()]
     try:
         with torch.random.fork_rng(devices=[]):
@@ -100,11 +105,12 @@ def with_new_adapter(model: PreTrainedModel, config: Any, seed: int) -> Any:
 
 
 def with_saved_adapter(model: PreTrainedModel, name: str) -> Any:
+    """Loads the saved adapter `name` onto the model for further training, and returns peft's wrapper."""
     return _peft().PeftModel.from_pretrained(model, name, is_trainable=True)
 
 
 def unsaved_parameters(model: Any) -> list[str]:
-    """Those that are trained, and that saving the adapter alone would leave out."""
+    """Returns the names of the trainable parameters that saving the adapter alone would leave out."""
     if not is_adapted(model) and not getattr(model, "_hf_peft_config_loaded", False):
         return []
     saved = ["lora_", "modules_to_save", "trainable_tokens"]
@@ -113,7 +119,7 @@ def unsaved_parameters(model: Any) -> list[str]:
 
 
 def mergeable_layers(model: Any) -> list[Any]:
-    """The LoRA layers that equal one product with a changed weight. DoRA and a quantised base do not."""
+    """Returns the LoRA layers that equal one matmul with a merged weight. DoRA and quantised layers do not."""
     if "peft" not in sys.modules:
         return []
     return [
@@ -126,7 +132,7 @@ def mergeable_layers(model: Any) -> list[Any]:
 
 
 def merged_weight(layer: Any) -> torch.Tensor:
-    """A new tensor, for one of `mergeable_layers`."""
+    """Returns the base weight plus the LoRA update of one of `mergeable_layers`, without changing the layer."""
     changes = (layer.get_delta_weight(name) for name in layer.active_adapters if name in layer.lora_A)
     return sum(changes, layer.base_layer.weight)
 
@@ -143,7 +149,7 @@ def _peft() -> Any:
 
 @dataclass(frozen=True)
 class AdapterParts:
-    """`config` and `weights`, loaded onto `base`, compute what the model does."""
+    """A model split into base and adapter. `config` and `weights`, loaded onto `base`, compute what the model does."""
 
     base: PreTrainedModel  # shares its tensors with the model
     config: Any
@@ -151,6 +157,7 @@ class AdapterParts:
 
     @classmethod
     def of(cls, model: Any) -> "AdapterParts":
+        """Splits a model that has an adapter, without changing it or copying its weights."""
         model, name = unwrapped(model), active_adapter(model)
         weights = _peft().get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
         views = (vars(layer).get("kwargs") for layer in model.modules())  # of tied weights, which cannot be copied
@@ -163,9 +170,10 @@ class AdapterParts:
         return cls(base, config, {_PREFIX + key: tensor.detach() for key, tensor in weights.items()})
 
     def on_the_original_base(self, initial: Mapping[str, "InitialLora"]) -> "AdapterParts":
-        """Undoes an initialisation such as PiSSA's, which moves a part s B0 A0 of each weight into the adapter.
+        """Returns an equivalent adapter for the base as it was before an initialisation such as PiSSA's.
 
-        W + s B A = (W + s B0 A0) + s [B, -B0] [A; A0], so the original base takes an adapter of twice the rank.
+        Such an initialisation moves a part s B0 A0 of each weight into the adapter. Since W + s B A = (W + s B0 A0) + s
+        [B, -B0] [A; A0], the original base takes an adapter of twice the rank.
         """
         if not initial:
             return self
@@ -184,7 +192,10 @@ class AdapterParts:
         return replace(self, config=config, weights=weights)
 
     def merged(self, device: torch.device) -> PreTrainedModel:
-        """A new model on `device`. A quantised base is dequantised, since quantising the sum would lose the adapter."""
+        """Returns a new model on `device` with the adapter merged into its weights.
+
+        A quantised base is dequantised, since quantising the sum would lose the adapter.
+        """
         if getattr(self.config, "layer_replication", None):
             raise GroupwiseError(
                 "An adapter with layer_replication cannot be merged. Save it alone, without merge=True."
@@ -205,7 +216,7 @@ InitialLora = tuple[Tensor, Tensor, float]  # A, B and their scaling
 
 
 def initial_lora(model: Any) -> dict[str, InitialLora]:
-    """A copy of each LoRA layer's weights, if its initialisation took them out of the base. Otherwise nothing."""
+    """Returns a copy of each LoRA layer's weights if its initialisation took them out of the base, and else {}."""
     model, name = unwrapped(model), active_adapter(model)
     config = model.peft_config[name]
     # What was lost in quantising cannot be put back.
@@ -255,7 +266,7 @@ def _unquantised_copy(base: PreTrainedModel, device: torch.device) -> PreTrained
 
 
 def _untie_adapted_embeddings(model: PreTrainedModel) -> None:
-    """Merging into a weight that two layers share would change both."""
+    """Unties the LM head from the embeddings if either has an adapter, since merging would otherwise change both."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     if any(isinstance(layer, _peft().tuners.tuners_utils.BaseTunerLayer) for layer in ends):
         head = getattr(ends[1], "base_layer", ends[1])

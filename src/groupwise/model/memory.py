@@ -1,4 +1,4 @@
-"""The token budget: the one number that bounds the memory of micro-batches and of the sampler's cache."""
+"""The token budget: the one number that bounds the memory of micro-batches and of the sampler's KV cache."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -19,16 +19,22 @@ _CHECKPOINTING_COST = 1 / 3  # a second forward pass, beside a forward and a bac
 
 
 class MicroBatch(NamedTuple):
+    """The indices of the rows in one forward and backward pass, and how much activation checkpointing it gets."""
+
     rows: list[int]
-    checkpointed: float  # the share of the layers
+    checkpointed: float  # the fraction of the layers
 
 
 class TokenBudget:
-    """`tokens` is how many tokens' activations may be kept at once."""
+    """A limit on activation memory, counted in tokens, which plans micro-batches and shrinks when out of memory.
+
+    `tokens` is how many tokens' activations may be kept at once. By default it is estimated from the model and the
+    device.
+    """
 
     def __init__(self, policy: Policy, tokens: int | None = None, shards: int = 1) -> None:
         self._policy, model = policy, policy.model
-        # A rough count of the numbers that a token leaves behind, and of those that checkpointing leaves.
+        # A rough count of the activations that a token keeps, without and with checkpointing.
         config, layers = model.config.get_text_config(), max(len(policy.layers), 1)
         width = model.get_input_embeddings().weight.shape[1]
         inner = getattr(config, "intermediate_size", None)
@@ -43,17 +49,21 @@ class TokenBudget:
 
     @property
     def bytes(self) -> int:
-        """What a full micro-batch keeps."""
+        """Returns the estimated activation memory of a full micro-batch."""
         compiled = isinstance(self._policy, TreePolicy) and Speedup.COMPILE in self._policy.speedups
         return int(self.tokens * self._bytes_per_token * (_KEPT_WHEN_COMPILED if compiled else 1))
 
     @property
     def passing_tokens(self) -> int:
-        """How many fit in the same memory when they keep no activations."""
+        """Returns how many tokens fit in the same memory with every layer checkpointed, or with no gradient."""
         return int(self.tokens * self._checkpointing_gain)
 
     def micro_batches(self, rows: Sequence[Row], checkpointing: bool | None) -> list[MicroBatch]:
-        """With None, the cheapest way to fit: splitting repeats prompts, and checkpointing repeats layers."""
+        """Splits rows into micro-batches that fit the budget.
+
+        If `checkpointing` is None, it picks the cheapest plan: splitting recomputes prompts, and activation
+        checkpointing recomputes layers.
+        """
         policy = self._policy
         if checkpointing is not None:
             return [MicroBatch(part, checkpointing) for part in policy.split(rows, self.tokens)]
@@ -70,6 +80,7 @@ class TokenBudget:
         return min(map(planned, (self.tokens, largest_group, self.passing_tokens)), key=lambda plan: plan[0])[1]
 
     def _share_to_checkpoint(self, tokens: int) -> float:
+        """Returns the smallest fraction of the layers to checkpoint for a micro-batch of `tokens` to fit."""
         if tokens <= self.tokens:
             return 0
         if tokens >= self.passing_tokens:
@@ -78,7 +89,10 @@ class TokenBudget:
         return math.ceil(layers * (1 - self.tokens / tokens) / (1 - 1 / self._checkpointing_gain)) / layers
 
     def within(self, work: Callable[[], Result]) -> Result:
-        """Halves the budget until `work` fits in the device's memory. A failed attempt must leave no trace."""
+        """Runs `work`, halving the budget and retrying whenever it runs out of memory.
+
+        A failed attempt must leave no side effects.
+        """
         before = self.tokens
         while True:
             try:
@@ -92,6 +106,6 @@ class TokenBudget:
                         "Out of memory with one completion at a time. Lower max_new_tokens or max_prompt_length, "
                         "or use a smaller model."
                     ) from error
-            # Out here the failed attempt's tensors are free again.
+            # Outside the except block, the failed attempt's tensors have been freed.
             self.tokens //= 2
             warn(f"Out of memory: repeating the step with token_budget={self.tokens}. The update is the same.")

@@ -1,4 +1,4 @@
-"""How a mixture of experts spreads tokens over its experts, and the loss that evens that out."""
+"""Mixture-of-experts routing: records the routers' logits, and computes expert load and the load-balancing loss."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -14,22 +14,27 @@ from groupwise.model.vision import text_model
 
 
 class Load(NamedTuple):
-    """Sums over routers and tokens. A token that several rows share counts once for each."""
+    """The experts' load in one micro-batch, summed over routers and tokens.
 
-    picks: Tensor  # (experts,)
+    A token that several rows share counts once for each.
+    """
+
+    picks: Tensor  # (experts,): how often each was among the top k
     probabilities: Tensor  # (experts,), with a gradient
-    routed: int
+    routed: int  # tokens x routers
 
 
 @dataclass(frozen=True)
 class Routers:
+    """The router modules of a mixture-of-experts model."""
+
     modules: list[nn.Module]
     logits_index: int  # in a module's output
     top_k: int
 
     @classmethod
     def of(cls, model: PreTrainedModel) -> "Routers | None":
-        """Those that transformers itself records. None unless the architecture has a router loss."""
+        """Finds the routers whose logits transformers records. Returns None if the architecture has no router loss."""
         config, recorder = model.config.get_text_config(), text_model(model).can_record_outputs.get("router_logits")
         if not all(hasattr(config, name) for name in ("router_aux_loss_coef", "num_experts_per_tok")):
             return None
@@ -38,12 +43,15 @@ class Routers:
         return cls(modules, recorder.index, config.num_experts_per_tok) if modules else None
 
     def routes(self, logits: Sequence[Tensor], tokens: Tensor) -> Tensor:
-        """(tokens, routers): a 15-bit hash of each set of experts, which is enough to count the sets that differ."""
+        """Returns a 15-bit hash of the experts that each router chose for each of `tokens`, as (tokens, routers).
+
+        That is enough to count the choices that differ between two passes.
+        """
         experts = torch.stack([each[tokens] for each in logits], 1).float().topk(self.top_k).indices + 1
         return ((experts * 7919 % 32749) ** 3 % 32749).sum(-1).remainder(32749).short()
 
     def load(self, logits: Sequence[Tensor], copies: Tensor) -> Load:
-        """`copies` is the number of rows that each computed token stands for."""
+        """Returns the experts' load. `copies` is the number of rows that each computed token stands for."""
         stacked = torch.stack(list(logits))
         probabilities = stacked.to(torch.promote_types(stacked.dtype, torch.float32)).softmax(-1)
         picked = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(self.top_k).indices, 1)
@@ -54,7 +62,7 @@ class Routers:
 
 @contextmanager
 def recorded(routers: Routers | None) -> Iterator[list[Tensor]]:
-    """Collects each router's logits, (tokens, experts), as it runs."""
+    """Yields a list that collects each router's logits, (tokens, experts), as the model runs within the block."""
     logits: list[Tensor] = []
 
     def record(index: int, _module: nn.Module, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> None:
@@ -68,6 +76,10 @@ def recorded(routers: Routers | None) -> Iterator[list[Tensor]]:
 
 
 def balancing_loss(part: Load, step: Sequence[Load]) -> Tensor:
-    """The part's term of E sum_j F_j P_j (Fedus et al. 2021), where F and P are means over the whole step."""
+    """Returns one micro-batch's term of the load-balancing loss, E sum_j F_j P_j (Fedus et al. 2021).
+
+    E is the number of experts. F_j, how often expert j is picked, and P_j, its probability, are means over the whole
+    step.
+    """
     picks, routed = torch.stack([each.picks for each in step]).sum(0), sum(each.routed for each in step)
     return len(picks) * (picks * part.probabilities).sum() / routed**2

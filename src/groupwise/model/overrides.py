@@ -1,4 +1,4 @@
-"""Changes how some modules run, for a while, without changing the model that the user holds."""
+"""Context managers that replace modules' forward passes temporarily, and then leave the user's model as it was."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -12,6 +12,7 @@ Forwards = Mapping[nn.Module, Callable[..., Any]]
 
 @contextmanager
 def overridden(forwards: Forwards) -> Iterator[None]:
+    """Replaces each module's `forward` with the given function within the block."""
     earlier = {module: vars(module).get("forward") for module in forwards}
     for module, forward in forwards.items():
         module.forward = forward
@@ -26,7 +27,10 @@ def overridden(forwards: Forwards) -> Iterator[None]:
 
 @contextmanager
 def rerouted(linears: Forwards) -> Iterator[None]:
-    """As `overridden`, for linear layers only. torch.compile would compile again for each object's own `forward`."""
+    """Replaces linear layers' forward passes within the block, by swapping each layer's class.
+
+    Unlike `overridden`, it sets no `forward` on the instance, for each of which torch.compile would recompile.
+    """
     classes: dict[nn.Module, type] = {layer: type(layer) for layer in linears}
     for layer, own in classes.items():
         layer.__class__, vars(layer)["routine"] = _rerouted(own), linears[layer]

@@ -1,4 +1,4 @@
-"""How the weights lie across ranks: whole on each, or shared out by FSDP2."""
+"""Data parallelism: a model's weights are either replicated on every rank or sharded by FSDP2."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,20 +17,27 @@ Result = TypeVar("Result")
 
 
 class ReplicatedModel:
-    """One process is the simplest case of this. `model` is the policy's, in peft's wrapper if it has one."""
+    """A model with a full copy of its weights on every rank. A single process is the simplest case.
+
+    `model` is the policy's model, in peft's wrapper if it has one.
+    """
 
     def __init__(self, model: Any, policy: Policy, ranks: Ranks) -> None:
         self.model, self.policy, self.ranks = model, policy, ranks
 
     def passes(self, work: Callable[[], Result]) -> list[Result]:
-        """Each rank's result of `work`, which runs the model."""
+        """Runs `work`, which makes forward or backward passes, and returns every rank's result."""
         return self.ranks.each(work)
 
     def fillers(self, own_passes: Sequence[object]) -> int:
-        """How many more passes this rank must make, so that the others can make theirs."""
+        """Returns how many dummy passes this rank must add so that all ranks' collectives match.
+
+        Only FSDP needs any.
+        """
         return 0
 
     def sum_gradients(self) -> None:
+        """Sums the gradients over all ranks with an all-reduce."""
         if self.ranks.size > 1:
             gradients = [p.grad for p in self.model.parameters() if p.grad is not None]
             for sent in [dist.all_reduce(gradient, async_op=True) for gradient in gradients]:
@@ -38,16 +45,21 @@ class ReplicatedModel:
 
     @contextmanager
     def whole_policy(self) -> Iterator[Policy]:
-        """On every rank, for sampling."""
+        """Yields the policy with unsharded weights on every rank, for sampling."""
         yield self.policy
 
     @contextmanager
     def whole_model(self, *, frozen_too: bool = True) -> Iterator[Any]:
-        """For the first rank to write or send."""
+        """Yields the model with unsharded weights, for the first rank to save or send. Every rank must call it.
+
+        Without `frozen_too`, only the trainable weights are sure to be there.
+        """
         yield self.model
 
 
 class ShardedModel(ReplicatedModel):
+    """A model whose weights, and those of its reference model, are sharded across ranks by FSDP2."""
+
     def __init__(self, model: Any, policy: Policy, ranks: Ranks, reference: Policy | None) -> None:
         super().__init__(model, policy, ranks)
         self._twin_model, self._twin_policy = fsdp.hollow_copy((model, policy), model)
@@ -55,7 +67,11 @@ class ShardedModel(ReplicatedModel):
             fsdp.shard(each.model)
 
     def passes(self, work: Callable[[], Result]) -> list[Result]:
-        """The others may be inside a layer, where no news of an error or a signal can reach them."""
+        """Runs `work` and returns every rank's result. Running out of memory is fatal.
+
+        An error or a signal during `work` is not passed on, since the other ranks may be waiting in a layer's
+        collective.
+        """
         self.ranks.each(lambda: None)
         try:
             return self.ranks.gather(work())
@@ -68,7 +84,7 @@ class ShardedModel(ReplicatedModel):
         return max(self.ranks.gather(len(own_passes))) - len(own_passes)
 
     def sum_gradients(self) -> None:
-        """Each backward pass has done so."""
+        """Does nothing, since FSDP has summed the gradients in each backward pass."""
 
     @contextmanager
     def whole_policy(self) -> Iterator[Policy]:
@@ -83,7 +99,7 @@ class ShardedModel(ReplicatedModel):
 
 
 def start_alike(model: Any, ranks: Ranks) -> None:
-    """A program may have built its model from another random state on each rank."""
+    """Broadcasts the first rank's weights, since each rank may have built its model from another random state."""
     if ranks.size > 1:
         for parameter in model.parameters():
             dist.broadcast(parameter.detach(), src=0)

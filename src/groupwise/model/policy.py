@@ -1,4 +1,8 @@
-"""Two ways to score completions with a model: on the prefix tree, and on plain padded rows."""
+"""The policy: computes a model's log-probs for rows of tokens, and splits rows into micro-batches.
+
+`TreePolicy` packs the rows into a prefix tree, so that a shared prefix is computed once. `PlainPolicy` is the fallback,
+which runs the model's own forward pass on padded rows.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -24,52 +28,60 @@ from groupwise.types import Images, shared_length
 
 
 class Row(NamedTuple):
-    prompt: TokenIds  # with the key of its `images` for each placeholder
+    """One sequence to compute log-probs for: a prompt, its completion and any images."""
+
+    prompt: TokenIds  # each image placeholder is replaced by the key of `images`
     completion: TokenIds
-    chosen: tuple[int, ...] = ()  # the places to score, counted from the prompt's start, if not just the completion
+    chosen: tuple[int, ...] = ()  # positions to score, counted from the prompt's start; by default the completion
     images: Images | None = None
 
     @classmethod
     def of(
         cls, prompt: TokenIds, images: Images | None, completion: TokenIds = (), chosen: tuple[int, ...] = ()
     ) -> "Row":
-        """From a prompt's real token ids."""
+        """Builds a row from a prompt's real token ids, replacing each image placeholder with the images' key."""
         return cls(images.keyed(prompt) if images else prompt, completion, chosen, images)
 
     @property
     def scored(self) -> Sequence[int]:
+        """Returns the positions of the tokens that get a log-prob, counted from the prompt's start."""
         return self.chosen or range(len(self.prompt), len(self.prompt) + len(self.completion))
 
     @property
     def targets(self) -> list[int]:
+        """Returns the token ids at the `scored` positions."""
         token_ids = self.prompt + self.completion
         return [token_ids[place] for place in self.scored]
 
     @property
     def inputs(self) -> TokenIds:
-        """The last token predicts nothing, so it needs no forward pass."""
+        """Returns the tokens for the forward pass: all but the completion's last, which predicts nothing."""
         return self.prompt + self.completion[:-1]
 
     @property
     def real_inputs(self) -> list[int]:
-        """With placeholders again in place of the key."""
+        """Returns `inputs` with the real image placeholder ids in place of the images' key."""
         made = self.images.inputs["input_ids"][0].tolist() if self.images else []
         return [made[place] if token < 0 else token for place, token in enumerate(self.inputs)]
 
 
 @dataclass
 class Policy(ABC):
-    """The model stays in eval mode throughout: with dropout, an unchanged policy would not have a ratio of 1."""
+    """A model and a way to compute its log-probs.
+
+    The model stays in eval mode throughout: with dropout, an unchanged policy would not have an importance ratio of 1.
+    """
 
     model: PreTrainedModel
     bf16: bool = field(default=False, kw_only=True)
-    # A picture has many patches for each of its tokens, so their activations would dwarf the token budget.
+    # Whether to checkpoint the vision encoder. With many patches a token, its activations would dwarf the token budget.
     checkpoints_pictures: bool = field(default=True, kw_only=True)
 
     def logprobs(self, rows: Sequence[Row], temperature: float, *, checkpointing: float = 0) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies of the scored tokens, each (rows, most scored in a row) with 0 past the end.
+        """Returns the scored tokens' log-probs and entropies, each (rows, most scored in a row) and padded with 0.
 
-        `checkpointing` is a share of the layers. The first are taken, since the others are freed before their replay.
+        `checkpointing` is the fraction of the layers that get activation checkpointing. The first layers are chosen,
+        since the later ones' activations are freed before these are recomputed.
         """
         self.model.eval()
         checkpointed = self.layers[: round(checkpointing * len(self.layers))]
@@ -80,31 +92,32 @@ class Policy(ABC):
         lengths = torch.tensor([len(row.scored) for row in rows])
         mask = (torch.arange(int(lengths.max())) < lengths[:, None]).to(self.model.device)
         logps, entropies = (values.new_zeros(mask.shape).masked_scatter(mask, values) for values in flat)
-        if torch.is_grad_enabled() and not logps.requires_grad:  # only an encoder is trained, and these rows are text
+        if torch.is_grad_enabled() and not logps.requires_grad:  # text rows, and only a vision encoder is trained
             logps.requires_grad_()
         return logps, entropies
 
     @abstractmethod
     def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
-        """Row numbers of micro-batches that each compute at most `token_budget` tokens, or hold a single row."""
+        """Returns the row indices of micro-batches that each compute at most `token_budget` tokens, or hold one row."""
 
     @abstractmethod
     def computed_tokens(self, rows: Sequence[Row]) -> int:
-        """In a micro-batch of these rows."""
+        """Returns how many tokens a forward pass over these rows computes, padding included."""
 
     @abstractmethod
     def copies(self, rows: Sequence[Row]) -> Tensor:
-        """For each of those tokens, the number of rows that it stands for."""
+        """Returns, for each computed token, how many rows it stands for: 0 for padding, more than 1 if shared."""
 
     @abstractmethod
     def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
-        """Which of those tokens predicts each scored one, row after row."""
+        """Returns the index of the computed token that predicts each scored token, row after row."""
 
     @abstractmethod
     def _logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
-        """As `logprobs`, but one row's tokens after another's."""
+        """Returns what `logprobs` does, but flat and unpadded: one row's tokens after another's."""
 
-    def _replaying(self, layer: nn.Module) -> AbstractContextManager[None]:
+    def _recomputing(self, layer: nn.Module) -> AbstractContextManager[None]:
+        """Returns the context that a checkpointed layer runs in, both at first and when it is recomputed."""
         return nullcontext()
 
     @property
@@ -112,24 +125,27 @@ class Policy(ABC):
         return text_layers(self.model)
 
     def _checkpointed(self, layer: nn.Module) -> Callable[..., Any]:
-        """transformers' own switch works only in train mode, which would also turn dropout on."""
+        """Returns the layer's forward pass with activation checkpointing.
+
+        transformers' own switch works only in train mode, which would also turn dropout on.
+        """
         forward = layer.forward
 
-        def replayable(*args: Any, **kwargs: Any) -> Any:
-            with self._replaying(layer):  # the replay happens in the backward pass, after `logprobs` has returned
+        def recomputable(*args: Any, **kwargs: Any) -> Any:
+            with self._recomputing(layer):  # this runs again in the backward pass, after `logprobs` has returned
                 return forward(*args, **kwargs)
 
-        return lambda *args, **kwargs: checkpoint(replayable, *args, use_reentrant=False, **kwargs)
+        return lambda *args, **kwargs: checkpoint(recomputable, *args, use_reentrant=False, **kwargs)
 
 
 @dataclass
 class TreePolicy(Policy):
-    """Computes each distinct prefix once, whether rows share a system prompt, a prompt or a completion's start."""
+    """A policy that computes each distinct prefix once, be it a system prompt, a prompt or a completion's start."""
 
     head: Head
-    cache_bytes_per_token: int = 0
+    cache_bytes_per_token: int = 0  # of the KV cache, measured by the start-up check
     speedups: tuple[Speedup, ...] = ()
-    no_images_reason: str | None = None  # why it can take no pictures
+    no_images_reason: str | None = None  # why the prefix tree cannot take images with this model
 
     @property
     def backbone(self) -> Backbone:
@@ -176,21 +192,24 @@ class TreePolicy(Policy):
         targets = torch.tensor([token for row in rows for token in row.targets])
         return self.head.logprobs(hidden, nodes, targets, temperature, backbone.product)
 
-    def _replaying(self, layer: nn.Module) -> AbstractContextManager[None]:
+    def _recomputing(self, layer: nn.Module) -> AbstractContextManager[None]:
         return self.backbone.scoring(layer, compiling=False)
 
 
 @dataclass
 class PlainPolicy(Policy):
-    """The model's own forward pass. Padding goes on the right, where no causal model can see it."""
+    """The fallback policy, which runs the model's own forward pass on padded rows.
 
-    reason: str = ""
+    Padding goes on the right, where no causal model can see it.
+    """
+
+    reason: str = ""  # why the model cannot use the prefix tree
 
     def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
         lengths = [len(row.inputs) for row in rows]
         parts: list[list[int]] = []
         for index in sorted(range(len(rows)), key=lengths.__getitem__):
-            # Each model batches pictures in a way of its own, so a row that has any goes alone.
+            # Each model batches images in a way of its own, so a row that has any goes alone.
             if (
                 not parts
                 or (len(parts[-1]) + 1) * lengths[index] > token_budget

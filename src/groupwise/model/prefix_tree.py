@@ -13,7 +13,7 @@ TokenIds = tuple[int, ...]
 
 @dataclass(frozen=True, slots=True)
 class Block:
-    """Consecutive nodes that attend in one call, and every node that any of them can see."""
+    """A run of consecutive nodes that attend in one call, and every node that any of them can see."""
 
     queries: slice
     keys: Tensor
@@ -21,7 +21,10 @@ class Block:
 
 @dataclass(frozen=True, slots=True)
 class PrefixTree:
-    """Nodes are in depth-first order, so node k is on the path of node q exactly when k <= q < ends[k]."""
+    """A trie of token sequences, packed into one row with a node for each token.
+
+    Nodes are in depth-first order, so node k is on the path of node q exactly when k <= q < ends[k].
+    """
 
     token_ids: Tensor  # (nodes,)
     positions: Tensor  # (nodes,): depth along the node's own path
@@ -51,11 +54,14 @@ class PrefixTree:
         return len(self.token_ids)
 
     def scoring_nodes(self, places: Sequence[Sequence[int]]) -> Tensor:
-        """Those whose outputs predict the tokens at each sequence's `places`, one sequence after another."""
+        """Returns the nodes whose outputs predict the tokens at each sequence's `places`, sequence after sequence."""
         return torch.cat([path[torch.tensor(own) - 1] for own, path in zip(places, self.paths, strict=True)])
 
     def blocks(self, size: int) -> list[Block]:
-        """A block sees only its own nodes and the ancestors of its first one."""
+        """Splits the nodes into attention blocks of about `size` queries.
+
+        A block sees only its own nodes and the ancestors of its first one.
+        """
         blocks, start = [], 0
         while start < len(self):
             # Deep blocks are longer, so that the keys copied for a path stay a fixed multiple of its length.
@@ -71,7 +77,10 @@ class PrefixTree:
         return blocks
 
     def visible(self, block: Block, window: int | None) -> Tensor:
-        """(queries, keys). A sliding window counts positions, not offsets in the packed row."""
+        """Returns the block's boolean attention mask, (queries, keys).
+
+        A sliding window counts positions, not offsets in the packed row.
+        """
         queries, keys = torch.arange(block.queries.start, block.queries.stop)[:, None], block.keys
         visible = (keys <= queries) & (queries < self.ends[keys])
         if window is not None:

@@ -1,4 +1,7 @@
-"""Writes a model, or its adapter, so that transformers or peft opens it with the log-probs that it had in training."""
+"""Saves a model or its LoRA adapter, so that transformers or peft loads it with the log-probs it had in training.
+
+A diverged model is refused. The folder's old model is replaced atomically, and its other files are left alone.
+"""
 
 import filecmp
 import json
@@ -29,7 +32,7 @@ _OUTDATED = (
     *("tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 )
-_MARKS = ("config.json", "adapter_config.json", "tokenizer_config.json")
+_CONFIG_FILES = ("config.json", "adapter_config.json", "tokenizer_config.json")
 
 
 def save_model(
@@ -45,10 +48,11 @@ def save_model(
     """Saves `model`, which was loaded from `source`, with its tokenizer.
 
     Args:
-        merge: writes a whole model in place of an adapter.
-        tokenizer: in place of the source's.
-        quantised_by_name: an adapter names the model that its base was quantised from, as TRL's does.
-        write_more: is given the new files' folder, to add others that must appear together with them.
+        merge: whether to write a whole model with the adapter merged in, instead of the adapter alone.
+        tokenizer: saved instead of the source's.
+        quantised_by_name: whether an adapter on a quantised base names the model that the base was quantised from, as
+            TRL's does. Otherwise the quantised base is saved too.
+        write_more: called with the new files' folder, to add files that must appear together with them.
     """
     if merge and not has_adapter(model):
         raise GroupwiseError("merge=True is for a model with an adapter, and this one has none. Remove it.")
@@ -68,7 +72,7 @@ def save_model(
 
 
 def save_adapter(parts: AdapterParts, folder: Path) -> None:
-    """In peft's format."""
+    """Writes an adapter's weights and config to `folder`, in peft's format."""
     weights = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in parts.weights.items()}
     # peft reads DoRA's magnitudes under either name. Under peft's own, transformers would leave them out.
     weights = {name + ".weight" * name.endswith("lora_magnitude_vector"): tensor for name, tensor in weights.items()}
@@ -80,14 +84,17 @@ def save_adapter(parts: AdapterParts, folder: Path) -> None:
 
 @torch.no_grad()
 def check_finite(model: PreTrainedModel) -> None:
-    """Refuses a model that has diverged. Finite weights can be so large that its log-probs are not."""
+    """Raises `Diverged` if the trainable weights, or the log-probs of a short trial row, are not finite.
+
+    Both are checked, since finite weights can be so large that the log-probs are not.
+    """
     size = gathered(torch.nn.utils.get_total_norm([p for p in model.parameters() if p.requires_grad]))
     if not size.isfinite() or not PlainPolicy(model).logprobs([Row((1, 2), (3, 4))], 1.0)[0].isfinite().all():
         raise Diverged
 
 
 def _save_with_its_base(model: Any, source: ModelSource, new: Path, folder: Path, quantised_by_name: bool) -> None:
-    """The adapter names its base, which is saved too if no name loads it."""
+    """Saves the adapter with its base model's name. The base is saved too if no name would load it."""
     parts, stored = AdapterParts.of(model).on_the_original_base(source.initial_lora), source.stored_base
     if getattr(parts.base, "is_quantized", False) and quantised_by_name:
         is_named = bool(stored.name) and not changed_its_base(model.peft_config[active_adapter(model)])
@@ -115,11 +122,12 @@ def _save_whole(model: PreTrainedModel, folder: Path) -> None:
 
 
 def holds_a_model(folder: Path) -> bool:
-    return any((folder / name).exists() for name in _MARKS)
+    """Returns whether the folder has the config file of a model, an adapter or a tokenizer."""
+    return any((folder / name).exists() for name in _CONFIG_FILES)
 
 
 def replace_model(folder: Path, write: Callable[[Path], object], *, adapter: bool) -> None:
-    """Puts the files that `write` makes in place of the folder's model, and leaves its other files alone.
+    """Replaces the folder's model with the files that `write` makes, and leaves its other files alone.
 
     If the process is killed or a write fails, the folder opens as the old model or as the new one.
     """
@@ -147,15 +155,16 @@ def replace_model(folder: Path, write: Callable[[Path], object], *, adapter: boo
 
 
 def _check_kind(folder: Path, adapter: bool) -> None:
+    """Refuses a folder that has an unrelated config.json, or that would end up with both a model and an adapter."""
     config = folder / "config.json"
-    if config.exists() and not _is_a_models(config):
+    if config.exists() and not _is_model_config(config):
         raise GroupwiseError(f"{config} is not a model's, and a saved model needs that name. Use another folder.")
     # With both in a folder, from_pretrained would apply the adapter to the wrong weights.
     if (config if adapter else folder / "adapter_config.json").exists():
         raise GroupwiseError(f"{folder} holds {'a whole model' if adapter else 'an adapter'}. Use another folder.")
 
 
-def _is_a_models(config: Path) -> bool:
+def _is_model_config(config: Path) -> bool:
     try:
         keys = json.loads(config.read_bytes()).keys()
     except (ValueError, AttributeError):

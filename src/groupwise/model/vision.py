@@ -1,4 +1,7 @@
-"""Pictures on the prefix tree. The model's own forward pass embeds a prompt, and is stopped at its text layers."""
+"""Vision-language models on the prefix tree: the embeddings and positions of prompts with images.
+
+The model's own forward pass embeds a prompt, and is stopped before its decoder layers.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +17,7 @@ from groupwise.types import Images
 
 
 def has_vision(config: Any) -> bool:
+    """Returns whether the config is that of a decoder-only vision-language model."""
     return (
         type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
         and not config.is_encoder_decoder
@@ -22,17 +26,25 @@ def has_vision(config: Any) -> bool:
 
 
 def placeholder_ids(config: Any) -> tuple[int, ...]:
-    """Each stands for a feature that the model must be given, so none may be sampled."""
+    """Returns a vision model's placeholder token ids for images, video and audio.
+
+    Each stands for a feature that the model must be given, so none may be sampled.
+    """
     tokens = (getattr(config, f"{kind}_token_id", None) for kind in ("image", "video", "audio"))
     return tuple(token for token in tokens if token is not None) if has_vision(config) else ()
 
 
 def text_model(model: PreTrainedModel) -> PreTrainedModel:
+    """Returns the language model inside `model`, without the LM head or a vision encoder."""
     return model.get_decoder() if has_vision(model.config) else model.base_model
 
 
 def model_inputs(model: PreTrainedModel, images: Images, token_ids: Sequence[int]) -> dict[str, Any]:
-    """All that the processor made, for a row of real `token_ids` that goes on after the pictures in its own way."""
+    """Returns the keyword arguments for the model's forward pass on one row with images.
+
+    They are the processor's outputs, fitted to `token_ids`: real ids, which may differ from the prompt's after the
+    images.
+    """
     made, inputs = images.inputs["input_ids"], {}
     for name, value in images.inputs.items():
         if torch.is_tensor(value):
@@ -45,7 +57,10 @@ def model_inputs(model: PreTrainedModel, images: Images, token_ids: Sequence[int
 
 
 def embedded(model: PreTrainedModel, tree: PrefixTree, images: Sequence[Images | None]) -> tuple[Tensor, Tensor]:
-    """The nodes' embeddings and positions. `images` has an entry for each sequence; equal ones are encoded once."""
+    """Returns the embeddings and positions of the tree's nodes, with image features at the placeholders.
+
+    `images` has an entry for each sequence. Equal entries are encoded once.
+    """
     embeddings = model.get_input_embeddings()(tree.token_ids.clamp(min=0).to(model.device))
     positions = tree.positions
     for each in dict.fromkeys(filter(None, images)):
@@ -54,7 +69,7 @@ def embedded(model: PreTrainedModel, tree: PrefixTree, images: Sequence[Images |
         nodes = paths[0][list(each.places)].to(model.device)  # the key covers all before them, so they are shared
         embeddings = embeddings.index_copy(0, nodes, features.to(embeddings.dtype))
         if own_positions is not None:
-            # Such as time, row and column. Text after a picture counts on from the picture's largest.
+            # The axes are time, row and column, say. Text after an image continues from its largest position.
             positions = positions.expand(len(own_positions), -1).clone()
             known = each.places[-1] + 1
             shift = own_positions[:, -1:] - (own_positions.shape[1] - 1)
@@ -65,11 +80,11 @@ def embedded(model: PreTrainedModel, tree: PrefixTree, images: Sequence[Images |
 
 
 class _Reached(Exception):
-    """Carries the text layers' arguments out of the model's forward pass."""
+    """An exception that carries the language model's arguments out of the model's forward pass."""
 
 
 def _encoded(model: PreTrainedModel, images: Images) -> tuple[Tensor, Tensor | None]:
-    """The placeholders' embeddings, and the prompt's positions if they have several axes."""
+    """Returns the placeholders' embeddings, and the prompt's positions if they have several axes, as in M-RoPE."""
 
     def stop(*_: Any, **given: Any) -> None:
         raise _Reached(given)

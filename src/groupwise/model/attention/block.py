@@ -1,4 +1,4 @@
-"""Attention on a prefix tree by masked calls that every device can run, with gradients."""
+"""Prefix-tree attention as one masked attention call for each block of nodes. Works on any device, with gradients."""
 
 import torch
 from torch import Tensor
@@ -12,7 +12,10 @@ _CPU_BLOCK, _ACCELERATOR_BLOCK = 128, 2048
 
 
 class BlockAttention:
-    """Each node attends to its own path. Autograd then sums a group's gradients into the shared prompt."""
+    """An attention function in which each node of a prefix tree attends to itself and its ancestors.
+
+    Autograd then sums a group's gradients into the shared prompt.
+    """
 
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._tree, self._blocks = tree, tree.blocks(_CPU_BLOCK if device.type == "cpu" else _ACCELERATOR_BLOCK)

@@ -1,4 +1,4 @@
-"""Attention on a whole prefix tree in one FlexAttention call, which skips the tiles in which nothing is visible."""
+"""Prefix-tree attention as one FlexAttention call, which skips the tiles that are fully masked."""
 
 from collections.abc import Callable
 from functools import cache
@@ -17,6 +17,8 @@ _FEWEST_TILES = 2  # one would be a special case to the compiler, with kernels o
 
 
 class FlexTreeAttention:
+    """An attention function that computes what `BlockAttention` does, with a compiled FlexAttention kernel."""
+
     def __init__(self, tree: PrefixTree, device: torch.device) -> None:
         self._tree, self._device = tree, device
         self._masks: dict[int | None, BlockMask] = {}  # by window, shared by the layers
@@ -33,7 +35,10 @@ class FlexTreeAttention:
 
 
 def block_mask(tree: PrefixTree, window: int | None, device: torch.device) -> BlockMask:
-    """Made from each tile's extremes, never from all pairs of nodes. A padding node sees only itself."""
+    """Builds the tree's `BlockMask` from each tile's minima and maxima, never from all pairs of nodes.
+
+    A padding node sees only itself.
+    """
     length = max(-(-len(tree) // _TILE), _FEWEST_TILES) * _TILE
     ends = torch.cat([tree.ends, torch.arange(len(tree), length) + 1])
     positions = pad(tree.positions, (0, length - len(tree)))

@@ -1,4 +1,4 @@
-"""Our attention function: how it gets into a stock transformers model, and the arithmetic its forms share."""
+"""Plugs our attention function into a stock transformers model, and holds the arithmetic that its variants share."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,12 +16,12 @@ _UNDERSTOOD = {"position_ids", "cache_position", "sliding_window", "softcap", "s
 
 
 class UnsupportedModel(Exception):
-    """The model does something that the tree path would get wrong. The message says what."""
+    """The error for a model that the prefix-tree path would compute wrongly. The message says why."""
 
 
 @dataclass(frozen=True, slots=True)
 class Layer:
-    """What one attention layer asks for."""
+    """The settings of one attention layer."""
 
     scale: float
     window: int | None
@@ -34,7 +34,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Layer], Tensor]
 
 
 def run_backbone(model: PreTrainedModel, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    """The last hidden states (tokens, width) of one packed row, with `attend` in place of the model's attention.
+    """Returns the last hidden states (tokens, width) of one packed row, with `attend` as the model's attention.
 
     `tokens` are ids or embeddings. `positions` are (tokens,) or (axes, tokens).
     """
@@ -50,7 +50,10 @@ def run_backbone(model: PreTrainedModel, tokens: Tensor, positions: Tensor, atte
 
 @contextmanager
 def our_attention(model: PreTrainedModel) -> Iterator[None]:
-    """Outside this block the model is as the user gave it, so its own forward pass and `generate` still work."""
+    """Switches the model to our attention function within the block.
+
+    Outside it the model is as the user gave it, so its own forward pass and `generate` still work.
+    """
     AttentionInterface.register(_NAME, _attention)
     config = model.config.get_text_config()
     original, config._attn_implementation = config._attn_implementation, _NAME
@@ -63,6 +66,7 @@ def our_attention(model: PreTrainedModel) -> Iterator[None]:
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **given: Any
 ) -> tuple[Tensor, None]:
+    """Passes transformers' attention call on to the `Attend` in `groupwise_attend`, or raises `UnsupportedModel`."""
     # A short probe would not notice a window or a mask that only binds on long rows, so those are refused by name.
     if "groupwise_attend" not in given:
         raise UnsupportedModel("its layers do not pass keyword arguments on to attention")
@@ -83,14 +87,14 @@ def _declares_window(config: Any) -> bool:
 
 
 def bias(visible: Tensor, dtype: torch.dtype) -> Tensor:
-    """An additive mask. It is finite, so that a query with nothing in view gives no NaN."""
+    """Turns a boolean mask into an additive one. It is finite, so that a fully masked query gives no NaN."""
     return torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, torch.finfo(dtype).min)
 
 
 def partial_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor, layer: Layer, matmul: Callable = torch.matmul
 ) -> tuple[Tensor, Tensor]:
-    """Attention over some of the keys, and the log of its normaliser, by which such parts are merged."""
+    """Returns attention over some of the keys, and the log-sum-exp of its scores, by which such parts are merged."""
     scores = _scores(query, key, matmul) * layer.scale
     if layer.softcap is not None:
         scores = torch.tanh(scores / layer.softcap) * layer.softcap
@@ -102,11 +106,14 @@ def partial_attention(
 
 
 def _scores(query: Tensor, key: Tensor, matmul: Callable) -> Tensor:
-    """In float32 or wider. In bfloat16, a score of 100 would be rounded to the nearest half."""
+    """Returns the query-key products in float32 or wider.
+
+    In bfloat16, a score of 100 would round to the nearest half.
+    """
     if query.dtype.itemsize >= 4:
         return matmul(query, key.mT)
     with torch.autocast(query.device.type, enabled=False):
         if query.is_cuda and not torch.is_grad_enabled() and query.shape[:2] == key.shape[:2]:
-            # Spares a step from widening the whole cache.
+            # Spares a decode step from converting the whole KV cache to float32.
             return torch.bmm(query.flatten(0, 1), key.flatten(0, 1).mT, torch.float32).unflatten(0, key.shape[:2])
         return matmul(query.float(), key.float().mT)

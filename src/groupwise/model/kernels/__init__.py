@@ -1,1 +1,1 @@
-"""Faster routines for a layer's work, which change results by rounding alone."""
+"""Faster implementations of linear and decoder layers, which change results only by rounding."""

@@ -1,4 +1,4 @@
-"""`torch.compile` on one decoder layer. The layers share its code, so depth does not add to the compile time."""
+"""Applies `torch.compile` to each decoder layer. The layers share the compiled code, so depth adds no compile time."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -15,7 +15,11 @@ _MOST_VARIANTS = 64  # of one function: policy, old and reference, times kinds o
 
 
 class InTurn:
-    """Attention that differs from one layer to the next only in the tensors that it holds."""
+    """An attention function that calls the next of `attends` for each layer.
+
+    They must differ only in the tensors that they hold, such as a layer's KV cache, so that one compiled layer serves
+    all.
+    """
 
     def __init__(self, attends: Iterator[Attend]) -> None:
         self.attends = attends
@@ -25,13 +29,13 @@ class InTurn:
 
 
 def compilable(layers: Iterable[nn.Module]) -> list[nn.Module]:
-    """Without those whose forward pass is already replaced, as it is for checkpointing."""
+    """Returns the layers whose forward pass is not already replaced, as it is for activation checkpointing."""
     return [layer for layer in layers if "forward" not in vars(layer)]
 
 
 @contextmanager
 def compiled(layers: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterator[None]:
-    """`forward` is `for_scoring` or `for_decoding`."""
+    """Runs the layers compiled within the block. `forward` is `for_scoring` or `for_decoding`."""
     # Private names: if torch moves them, the start-up trial fails and says so, and the run goes on uncompiled.
     from torch._functorch import config as autograd_config
     from torch.fx.experimental import _config as shape_config
@@ -47,12 +51,12 @@ def compiled(layers: Iterable[nn.Module], forward: Callable[..., Any]) -> Iterat
 
 
 def for_scoring(layer: nn.Module, *args: Any, groupwise_attend: Attend, **kwargs: Any) -> Any:
-    """Attention stays outside the compiled code, since it follows the tree's shape."""
+    """Runs a compiled layer for log-probs. Attention stays uncompiled, since it depends on the tree's shape."""
     return _compiled(_score)(layer, *args, groupwise_attend=partial(_uncompiled, groupwise_attend), **kwargs)
 
 
 def for_decoding(layer: nn.Module, *args: Any, groupwise_attend: Attend, **kwargs: Any) -> Any:
-    """A step is compiled with its attention. The prompts' one pass would not repay compiling."""
+    """Runs a layer for sampling. A decode step is compiled with its attention; the prefill is too rare to compile."""
     if isinstance(groupwise_attend, InTurn):
         return _compiled(_decode)(layer, *args, groupwise_attend=next(groupwise_attend.attends), **kwargs)
     return type(layer).forward(layer, *args, groupwise_attend=groupwise_attend, **kwargs)

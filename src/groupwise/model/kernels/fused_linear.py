@@ -1,4 +1,4 @@
-"""Linear layers that read the same input, run as one product. In decoding, each call has a cost of its own."""
+"""Copies of linear layers for decoding, with Q/K/V and gate/up projections fused to save each call's overhead."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import partial
@@ -17,7 +17,10 @@ _SIBLINGS = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 def copied_linears(
     model: nn.Module, copy: Callable[[Tensor, Tensor | None], Routine], *, join: bool, merge: bool
 ) -> Forwards:
-    """A routine for each linear layer, which `copy` makes from a weight and a bias. `merge` adds LoRA to the weight."""
+    """Returns a replacement forward pass for each linear layer, which `copy` makes from a weight and a bias.
+
+    `join` fuses the layers that read the same input. `merge` adds LoRA to the weight.
+    """
     adapted = set(mergeable_layers(model) if merge else ())
     inside = {part for layer in adapted for part in layer.modules()}
     layers = [*adapted, *(layer for layer in plain_linears(model) if layer not in inside)]
@@ -34,6 +37,7 @@ def copied_linears(
 
 
 def sibling_linears(model: nn.Module, layers: Collection[nn.Module]) -> Iterator[list[Any]]:
+    """Yields each set of Q/K/V or gate/up projections among `layers` that can be fused."""
     for parent in model.modules():
         children: dict[str, Any] = {
             name: child if child in layers else getattr(child, "base_layer", child)
@@ -46,7 +50,10 @@ def sibling_linears(model: nn.Module, layers: Collection[nn.Module]) -> Iterator
 
 
 class _Joined:
-    """Whichever layer is called first computes for all. The names are only a hint: another input is computed anew."""
+    """Several linear layers fused into one matmul. Whichever is called first computes for all.
+
+    The layers' names only suggest that they share an input, so a different input is computed anew.
+    """
 
     def __init__(self, routine: Routine, layers: Sequence[nn.Linear]) -> None:
         self._routine, self._layers = routine, layers

@@ -1,4 +1,4 @@
-"""Faster routines for products with weights."""
+"""Faster replacements for `torch.nn.functional.linear`: through oneDNN on a CPU, and in bfloat16."""
 
 import os
 from collections.abc import Callable
@@ -12,39 +12,45 @@ from torch.nn.functional import linear
 from groupwise.model.overrides import Forwards
 
 Product = Callable[..., Tensor]  # called like `linear`
-Routine = Callable[[Tensor], Tensor]  # one that holds its weight
+Routine = Callable[[Tensor], Tensor]  # a linear function that holds its own weight and bias
 
 _TYPICAL_ROWS = 32
 _KERNELS_KEPT = 256
 
 
 def keep_fewer_kernels() -> None:
-    """oneDNN makes one for each shape, and row counts seldom repeat. Its usual 1,024 slowly fill 300 MiB."""
+    """Shrinks oneDNN's kernel cache, whose default of 1,024 entries slowly fills 300 MiB.
+
+    oneDNN makes a kernel for each shape, and row counts seldom repeat.
+    """
     for cache in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):  # its own, and torch's in front of it
         os.environ.setdefault(cache, str(_KERNELS_KEPT))
 
 
 def packed_copy(weight: Tensor, bias: Tensor | None) -> Routine:
-    """For decoding on a CPU. With few rows, the usual routine spends its time rearranging the weight."""
+    """Returns a linear function on a copy of the weight in oneDNN's packed layout, for decoding on a CPU.
+
+    With few rows, the usual matmul spends its time rearranging the weight.
+    """
     packed = torch.ops.mkldnn._reorder_linear_weight(weight.detach(), _TYPICAL_ROWS)
     torch._dynamo.mark_static(packed)
     return partial(onednn_linear, weight=packed, bias=bias)
 
 
 def bfloat16_copy(weight: Tensor, bias: Tensor | None) -> Routine:
-    """For decoding in bfloat16. Autocast alone would convert every weight for every token."""
+    """Returns a linear function on a bfloat16 copy of the weight, which autocast would convert at every decode step."""
     weight = weight.bfloat16()
     torch._dynamo.mark_static(weight)
     return partial(linear, weight=weight, bias=None if bias is None else bias.bfloat16())
 
 
 def onednn_linears(module: nn.Module) -> Forwards:
-    """For many rows on a CPU, with gradients."""
+    """Returns a differentiable oneDNN forward pass for each plain linear layer, for many rows on a CPU."""
     return {layer: partial(_differentiable, layer) for layer in plain_linears(module)}
 
 
 def onednn_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """As `linear`, without a gradient. `weight` may be packed or transposed."""
+    """Computes `linear` with oneDNN, without a gradient. `weight` may be packed or transposed."""
     if torch.compiler.is_compiling():
         return torch.ops.groupwise.linear.default(inputs, weight, bias)
     return _call_onednn(inputs, weight, bias)
@@ -55,12 +61,12 @@ def bfloat16_linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) 
 
 
 def plain_linears(module: nn.Module) -> list[nn.Linear]:
-    """Without subclasses and patched layers, which may compute something else."""
+    """Returns the `nn.Linear` layers, without subclasses and patched layers, which may compute something else."""
     return [layer for layer in module.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
 
 
 def _differentiable(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    """The weight is looked up at the call, since a sharded layer has a whole one only then."""
+    """Runs the layer through oneDNN. Its weight is read at each call, since FSDP all-gathers it only then."""
     return _OneDnnLinear.apply(inputs, layer.weight, layer.bias)
 
 
