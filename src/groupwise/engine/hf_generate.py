@@ -1,4 +1,8 @@
-"""The fallback engine: the model's own `generate` runs the forward passes, and we draw the tokens."""
+"""The fallback engine, for models that cannot use the prefix tree.
+
+transformers' `generate` runs the forward passes and keeps the KV cache, while our sampler draws the tokens.
+`GenerateEngine` batches the requests, and `generate` here makes one such call.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,12 +19,14 @@ from groupwise.model.policy import Policy
 from groupwise.model.vision import model_inputs
 from groupwise.types import Images
 
-# From the copies' logits and routes, each copy's next token and whether it has ended.
+# Takes the copies' logits and expert routes. Returns each copy's next token, and whether it has finished.
 Choose = Callable[[Tensor, list[bytes]], tuple[list[int], list[bool]]]
 
 
 @dataclass(frozen=True)
 class GenerateEngine:
+    """An engine that calls `generate` on one batch of requests with identical tokens at a time."""
+
     generate: Callable[..., None]  # `generate` below, given its policy
 
     def __call__(self, groups: Sequence[list[Request]], settings: SamplingParams, exchange: Exchange) -> None:
@@ -43,7 +49,10 @@ class GenerateEngine:
 
 
 def _next_with_one_context(groups: Sequence[list[Request]]) -> list[Request]:
-    """They need no padding, which recurrent layers would read."""
+    """Returns the next unfinished requests of one group whose tokens are identical.
+
+    They need no padding, which recurrent layers would read.
+    """
     for requests in groups:
         if writing := [request for request in requests if request.finish_reason is None]:
             return [request for request in writing if request.token_ids == writing[0].token_ids]
@@ -53,7 +62,10 @@ def _next_with_one_context(groups: Sequence[list[Request]]) -> list[Request]:
 def generate(
     policy: Policy, token_ids: Sequence[int], images: Images | None, copies: int, max_steps: int, choose: Choose
 ) -> None:
-    """Continues `copies` of one row, which need no padding. With pictures there must be just one."""
+    """Generates from `copies` copies of one row with `model.generate`, letting `choose` pick each token.
+
+    Copies need no padding. With images, `copies` must be 1.
+    """
     model, routers, ended = policy.model.eval(), Routers.of(policy.model), [False] * copies
 
     def force_chosen_tokens(_token_ids: Tensor, logits: Tensor) -> Tensor:
@@ -67,7 +79,7 @@ def generate(
 
     rows = torch.tensor([token_ids] * copies, device=model.device)
     inputs = {"input_ids": rows, "attention_mask": torch.ones_like(rows)}
-    # `generate` fills every unset option from the checkpoint's config, so that has to be out of its sight.
+    # `generate` fills every unset option from the checkpoint's config, so that is swapped out for the call.
     shipped, model.generation_config = model.generation_config, GenerationConfig(do_sample=False, pad_token_id=0)
     try:
         with torch.autocast(model.device.type, torch.bfloat16, enabled=policy.bf16), recorded(routers) as routed:

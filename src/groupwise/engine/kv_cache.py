@@ -1,17 +1,22 @@
-"""The bookkeeping of a decoding step, on the host: which branch has which slot of the cache, and where tokens go."""
+"""The KV cache's bookkeeping on the host: which branch has which slot, and where a decode step's tokens go."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 
 class Branch(NamedTuple):
+    """A sequence being decoded: the index of its prompt, and the slot of the KV cache that holds its later tokens."""
+
     prompt: int
     slot: int
     length: int  # of its own tokens in the cache
 
 
 class StepInputs(NamedTuple):
-    """Lists of numbers on the host, and tensors on the device. `step_attention.Layout` gives the tokens' order."""
+    """The inputs of one decode step: lists of integers on the host, and tensors on the device.
+
+    `Layout` in engine/attention.py gives the tokens' order.
+    """
 
     token_ids: Any
     positions: Any
@@ -20,13 +25,16 @@ class StepInputs(NamedTuple):
     logits: Any  # the slots in the order of their branches
     prompt_grid: Any
     prompt_cells: Any
-    taking_several: Any  # slots
+    taking_several: Any  # the slots that take more than one token
     earlier_grid: Any
     earlier_cells: Any
 
 
 def assigned_slots(sources: Sequence[int], computed: Sequence[bool]) -> list[int]:
-    """The `computed` branches get the first slots. Only those move that fork, or lie on the wrong side."""
+    """Returns a slot for each branch, given its parent's slot in `sources`. The `computed` branches get the first.
+
+    A branch moves only if it forks, or if its slot is on the wrong side of that boundary.
+    """
     first = sum(computed)
     heirs = {source: branch for branch, source in enumerate(sources) if (source < first) == computed[branch]}
     free = {
@@ -45,7 +53,11 @@ def step_inputs(
     first_positions: Sequence[int],
     members: int,
 ) -> StepInputs:
-    """Spare slots get token 0. One that holds a waiting branch writes it just past that branch's end."""
+    """Builds a decode step's inputs. `moving` pairs each branch that is computed with the tokens that it takes.
+
+    Spare slots get token 0. One that holds a waiting branch writes it just past that branch's end, where it does no
+    harm.
+    """
     token_ids, positions, columns = ([0] * slot_count for _ in range(3))
     slots = list(range(slot_count))
     for branch in branches:
@@ -76,7 +88,7 @@ def step_inputs(
 
 
 def _grid(rows: Sequence[Sequence[int]], least_width: int, tokens: range) -> tuple[list[int], list[int]]:
-    """The rows padded and flattened, and where each of `tokens` lies in that."""
+    """Returns the rows padded to one width and flattened, and the index of each of `tokens` in the result."""
     width = max([least_width, *map(len, rows)])
     cells = {token: number * width + cell for number, row in enumerate(rows) for cell, token in enumerate(row)}
     flat = [token for row in rows for token in (*row, *[0] * (width - len(row)))]

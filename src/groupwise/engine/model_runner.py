@@ -1,4 +1,4 @@
-"""Token-by-token forward passes for the sampler. A prompt's keys and values are kept once for its whole group."""
+"""Runs the built-in engine's prefill and decode steps. A prompt's KV cache is stored once for its whole group."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -24,17 +24,19 @@ from groupwise.runtime.device import release_freed_memory, send, zeros_apart
 from groupwise.types import Images
 
 _LARGE_CACHE = 512 << 20  # from this size, the heap's free pages are handed back to make room for it
-_FEWEST = 2  # a size of 1 is a special case to the compiler, and would be compiled again
-_FEWEST_RECORDED_SLOTS, _FEWEST_RECORDED_COLUMNS = 8, 128
+_MIN_SIZE = 2  # a size of 1 is a special case to the compiler, and would be compiled again
+_MIN_GRAPH_SLOTS, _MIN_GRAPH_COLUMNS = 8, 128
 
 
 class ModelRunner:
-    """Branches that grow from prompts. It starts with one branch a prompt; `logits` has a row a branch.
+    """The KV cache and forward passes for one batch of prompts, and for the branches that grow from them.
+
+    Creating it runs the prefill, which leaves one branch a prompt. `logits` has a row for each branch.
 
     Args:
         members: for each prompt, the most branches that it will have.
         max_steps: the most tokens that a branch will take.
-        prefills: the prompts' numbers, in the micro-batches in which they are computed.
+        prefills: the prompts' indices, grouped into the micro-batches of the prefill.
     """
 
     def __init__(
@@ -49,13 +51,13 @@ class ModelRunner:
     ) -> None:
         self._backbone, self._head, self._device = backbone, head, backbone.model.device
         self._lengths, self._members = [len(row.prompt) for row in prompts], max(members)
-        self._slots, self._columns = max(sum(members), _FEWEST), max(max_steps, _FEWEST)
+        self._slots, self._columns = max(sum(members), _MIN_SIZE), max(max_steps, _MIN_SIZE)
         self._caches: list[LayerCache] = []
-        self._layer_kinds: list[tuple[int | None, int]] = []  # window, and queries a key head
+        self._layer_kinds: list[tuple[int | None, int]] = []  # sliding window, and query heads per KV head
         self._branches = [Branch(prompt=number, slot=number, length=0) for number in range(len(prompts))]
-        self._replay = CudaGraphRunner(self._device) if Speedup.GRAPHS in backbone.speedups else None
+        self._graph_runner = CudaGraphRunner(self._device) if Speedup.GRAPHS in backbone.speedups else None
         self._prompt_lengths = torch.tensor(self._lengths, device=self._device)
-        self._next_positions = list(self._lengths)  # fewer than its tokens, if a picture's count by row and column
+        self._next_positions = list(self._lengths)  # lower if an image's positions count by row and column
         self._routers = routers
         self._routes = torch.zeros(
             self._slots, len(routers.modules) if routers else 0, dtype=torch.int16, device=self._device
@@ -66,32 +68,34 @@ class ModelRunner:
 
     @property
     def bytes_per_token(self) -> int:
+        """Returns the size of one token's keys and values in the KV cache, over all layers."""
         return sum(x[0, :, 0].nbytes for cache in self._caches for x in (cache.prompt_keys, cache.prompt_values))
 
     @property
     def routes(self) -> list[bytes]:
-        """For each row of `logits`, the experts that its last token went to. Empty for a dense model."""
+        """Returns, for each row of `logits`, a hash of its last token's experts. Empty for a dense model."""
         return [row.tobytes() for row in self._routes[: len(self.logits)].cpu().numpy()] if self._routers else []
 
     def advance(self, parents: Sequence[int], runs: Sequence[Sequence[int]]) -> None:
-        """New branch i is old branch `parents[i]` followed by the tokens `runs[i]`. Those without a child are dropped.
+        """Runs a decode step, in which new branch i is old branch `parents[i]` followed by the tokens `runs[i]`.
 
-        A branch with an empty run waits: it keeps its cache, is not computed, and has no row in `logits`.
+        Old branches without a child are dropped. A branch with an empty run waits: it keeps its KV cache, is not
+        computed, and has no row in `logits`.
         """
         self._branches = self._moved([self._branches[parent] for parent in parents], [bool(run) for run in runs])
         moving = [(branch, run) for branch, run in zip(self._branches, runs, strict=True) if run]
         slots, columns = self._shapes(len(moving), max(branch.length + len(run) for branch, run in moving))
         inputs, sizes = self._inputs(moving, slots)
         step = partial(self._step, sizes, columns)
-        if self._replay is None or any(len(run) > 1 for run in runs):
+        if self._graph_runner is None or any(len(run) > 1 for run in runs):
             logits = step(send(inputs, self._device))
         else:
-            logits = self._replay(step, (slots, columns), inputs)
+            logits = self._graph_runner(step, (slots, columns), inputs)
         self.logits = logits[: len(moving)]
         self._branches = [b._replace(length=b.length + len(run)) for b, run in zip(self._branches, runs, strict=True)]
 
     def _prefill(self, prompts: list[Row], numbers: list[int]) -> Tensor:
-        """Keeps the prompts' keys and values, and returns their last hidden states."""
+        """Writes the prompts' keys and values to the KV cache, and returns each prompt's last hidden state."""
         tree = PrefixTree.of([row.prompt for row in prompts])
         attend, caches = self._backbone.tree_attention(tree), iter(self._caches.copy())
         paths = pad_sequence(tree.paths, batch_first=True).to(self._device)
@@ -114,7 +118,8 @@ class ModelRunner:
         return hidden[last]
 
     def _add_cache(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> LayerCache:
-        # Zeros, since a masked NaN would still be read. Reading every column would be another special case.
+        # Zeros, since a masked NaN would still be read. The spare column keeps a step from reading all of them,
+        # which would be another special case to the compiler.
         sizes = (len(self._lengths), max(self._lengths)), (self._slots, self._columns + 1)
         cache = LayerCache(
             *(zeros_apart(x, rows, len(x), size, x.shape[-1]) for rows, size in sizes for x in (key, value))
@@ -124,6 +129,7 @@ class ModelRunner:
         return cache
 
     def _moved(self, branches: list[Branch], computed: list[bool]) -> list[Branch]:
+        """Gives each branch a slot of its own, and copies the KV cache of those that fork or change slots."""
         slots = assigned_slots([branch.slot for branch in branches], computed)
         moves = [(branch, slot) for branch, slot in zip(branches, slots, strict=True) if branch.slot != slot]
         if width := max((branch.length for branch, _ in moves), default=0):
@@ -134,20 +140,24 @@ class ModelRunner:
         return [branch._replace(slot=slot) for branch, slot in zip(branches, slots, strict=True)]
 
     def _shapes(self, branches: int, longest: int) -> tuple[int, int]:
-        """The slots and columns that a step computes. Recorded steps round both up, so that shapes rarely change."""
-        slots, columns = max(branches, _FEWEST), max(longest, _FEWEST)
-        if self._replay is not None:
-            slots = max(1 << (slots - 1).bit_length(), _FEWEST_RECORDED_SLOTS)
-            columns = max(1 << (columns - 1).bit_length(), _FEWEST_RECORDED_COLUMNS)
+        """Returns how many slots and columns a step computes. CUDA graphs round both up, so shapes rarely change."""
+        slots, columns = max(branches, _MIN_SIZE), max(longest, _MIN_SIZE)
+        if self._graph_runner is not None:
+            slots = max(1 << (slots - 1).bit_length(), _MIN_GRAPH_SLOTS)
+            columns = max(1 << (columns - 1).bit_length(), _MIN_GRAPH_COLUMNS)
         return min(slots, self._slots), min(columns, self._columns)
 
     def _inputs(self, moving: list[tuple[Branch, Sequence[int]]], slots: int) -> tuple[Tensor, list[int]]:
-        """All that changes from step to step, in one tensor for one copy to the device, and its parts' sizes."""
+        """Returns a step's inputs packed into one tensor, for a single copy to the device, and the parts' sizes."""
         parts = step_inputs(self._branches, moving, slots, self._next_positions, self._members)
         return torch.tensor([value for part in parts for value in part]), [len(part) for part in parts]
 
     def _step(self, sizes: list[int], read: int, inputs: Tensor) -> Tensor:
-        """Reads no value on the host, and no attribute that `advance` changes."""
+        """Runs one decode step on the device, and returns its logits.
+
+        So that a CUDA graph can capture it, it reads no tensor's value on the host, and no attribute that `advance`
+        changes.
+        """
         # Copies, since compiled code expects each input to start its own memory.
         given = StepInputs(*(part.clone() for part in inputs.split(sizes)))
         by_prompt = Grid(given.prompt_grid.view(len(self._lengths), -1), given.prompt_cells)
@@ -155,7 +165,7 @@ class ModelRunner:
         if taking := len(given.taking_several):
             earlier = Grid(given.earlier_grid.view(taking, -1), given.earlier_cells)
         attend = InTurn(self._attends(Layout(given.slots, given.columns, by_prompt, earlier), len(given.logits), read))
-        # Passes with earlier tokens are too few to repay compiling.
+        # Steps that prefill a reply are too rare to repay compiling, which only an `InTurn` itself gets.
         with recorded(self._routers) as routed:
             hidden = self._backbone(given.token_ids, given.positions, attend if earlier is None else attend.__call__)
         if self._routers:
@@ -163,6 +173,7 @@ class ModelRunner:
         return self._head.logits(hidden.index_select(0, given.logits))
 
     def _attends(self, layout: Layout, slots: int, read: int) -> Iterator[Attend]:
+        """Yields each layer's attention function for this step, bound to its KV cache and masks."""
         # How far back each key lies from the start of a slot, and from each token.
         in_prompt = self._prompt_lengths[:, None, None] - torch.arange(max(self._lengths), device=self._device)
         in_slot = layout.columns[:, None] - torch.arange(read, device=self._device)
@@ -186,7 +197,10 @@ class ModelRunner:
 
 @contextmanager
 def decoder(policy: TreePolicy, prefill_tokens: int) -> Iterator[Callable[..., ModelRunner]]:
-    """Gives a function that starts decoding some prompts. The weights must not change within the block."""
+    """Sets up the model for decoding, and yields a function that prefills prompts and returns their `ModelRunner`.
+
+    The weights must not change within the block.
+    """
     large, routers = False, Routers.of(policy.model)
 
     def decode(

@@ -1,4 +1,4 @@
-"""A completion while it is being written, and the rules that end it."""
+"""The state of a completion while it is generated, and the rules that stop it."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -13,7 +13,10 @@ from groupwise.types import FinishReason, Prompt, Rollout
 
 
 def declared_stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> set[int]:
-    """Chat models often end a turn with an id that only their generation config names."""
+    """Returns the EOS token ids of the tokenizer, the generation config and the model's config.
+
+    Chat models often end a turn with an id that only their generation config names.
+    """
     ids: set[int] = set()
     for source in (tokenizer, model.generation_config, model.config.get_text_config()):
         declared = getattr(source, "eos_token_id", None)
@@ -22,13 +25,13 @@ def declared_stop_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase
 
 
 def ids_without_text(tokenizer: PreTrainedTokenizerBase, head_size: int) -> set[int]:
-    """A head is often padded to a round size, with rows for which the tokenizer has no token."""
+    """Returns the LM head's ids for which the tokenizer has no token. A head is often padded to a round size."""
     return set(range(head_size)) - set(tokenizer.get_vocab().values())
 
 
 @dataclass(frozen=True)
 class TokenRules:
-    """What a model's config, tokenizer and chat template say about single tokens."""
+    """The stop tokens and banned tokens that follow from a model's config, tokenizer and chat template."""
 
     stop: frozenset[int]
     stop_in_a_chat: frozenset[int]  # with the template's end of turn
@@ -36,6 +39,8 @@ class TokenRules:
 
 
 class StopRule:
+    """The conditions that end a turn: stop tokens, stop strings and length limits."""
+
     def __init__(
         self, settings: SamplingParams, declared_ids: Collection[int], tokenizer: PreTrainedTokenizerBase
     ) -> None:
@@ -45,7 +50,7 @@ class StopRule:
         self._tail = max((len(string.encode()) for string in settings.stop_strings), default=0) + 1
 
     def finish_reason(self, token_ids: list[int], turn_start: int) -> FinishReason | None:
-        """Of the turn."""
+        """Returns why the turn that began at `turn_start` has ended, or None if it goes on."""
         settings, length = self._settings, len(token_ids)
         if token_ids[-1] in self.ids:
             return "stop"
@@ -57,7 +62,10 @@ class StopRule:
         )
 
     def text(self, token_ids: list[int]) -> str:
-        """Special tokens stay, since answer tags may be among them. So does a stop string, but nothing after it."""
+        """Decodes a turn, without its stop token or anything after a stop string.
+
+        The stop string itself stays. So do special tokens, since answer tags may be among them.
+        """
         text = self._decode(token_ids[:-1] if token_ids[-1] in self.ids else token_ids)
         return text[: self._end_of_stop_string(text)]
 
@@ -71,6 +79,8 @@ class StopRule:
 
 @dataclass(slots=True, eq=False)
 class Request:
+    """One completion in progress: its prompt, and its tokens and log-probs so far. It may span several turns."""
+
     prompt: Prompt
     random: Random  # its own stream, so that its draws do not depend on what else is in the batch
     stop: StopRule
@@ -78,12 +88,13 @@ class Request:
     logps: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None  # of the turn
     turn_start: int = 0
-    waiting: bool = False  # for a reply, after which it may write another turn
+    waiting: bool = False  # for a tool's or environment's reply, after which it may write another turn
     banned: tuple[int, ...] = ()  # token ids that it may not draw
-    routes: list[bytes] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    routes: list[bytes] = field(default_factory=list)  # each sampled token's experts, in a mixture of experts
+    versions: list[int] = field(default_factory=list)  # each sampled token's policy version, from a vLLM server
 
     def append(self, token: int, logp: float, route: bytes = b"") -> None:
+        """Records a sampled token, and sets `finish_reason` if it ends the turn."""
         PROGRESS.made()
         if route:
             self.routes.append(route)
@@ -92,12 +103,13 @@ class Request:
         self.finish_reason = self.stop.finish_reason(self.token_ids, self.turn_start)
 
     def start_turn(self, after: list[int]) -> None:
-        """`after` are the tokens that others put before it."""
+        """Starts a new turn after appending `after`, tokens that the policy did not write. Their log-probs are NaN."""
         self.token_ids += after
         self.logps += [math.nan] * len(after)
         self.finish_reason, self.turn_start = None, len(self.token_ids)
 
     def rollout(self, policy_version: int) -> Rollout:
+        """Returns the finished request as a `Rollout`. `policy_version` applies if its tokens have no `versions`."""
         assert self.finish_reason is not None
         text = self.stop.text(self.token_ids[self.turn_start :])
         return Rollout(
@@ -111,10 +123,10 @@ class Request:
         )
 
 
-# Sends off the turns that have ended, and takes in the replies that have come. Returns once a request can write, or
-# none is waiting.
+# An engine's hook for multi-turn episodes. It sends finished turns to their tools or environment, and appends the
+# replies that have arrived. It returns once some request can generate, or none is waiting.
 Exchange = Callable[[Sequence[Request]], None]
 
 
 def no_exchange(_requests: Sequence[Request]) -> None:
-    """Each request is a single turn."""
+    """Does nothing. It is the `Exchange` for single-turn requests."""

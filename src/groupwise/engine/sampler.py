@@ -1,4 +1,4 @@
-"""From logits to the next token of each request."""
+"""Draws each request's next token from logits, with temperature, repetition penalty, top-k, top-p and min-p."""
 
 import math
 from collections.abc import Sequence
@@ -18,8 +18,12 @@ _BLOCK = 256
 def extend(
     branches: Sequence[Sequence[Request]], logits: Tensor, settings: SamplingParams, routes: Sequence[bytes] = ()
 ) -> None:
-    """Adds a token to every request. Row i of `logits` serves all of `branches[i]`, whose tokens are the same."""
-    if logits.is_mps:  # it has no float64
+    """Samples one token for every request, and appends it with its log-prob.
+
+    Row i of `logits` serves all the requests in `branches[i]`, whose tokens so far are the same. The log-prob is taken
+    after temperature, and before the penalty and the filters.
+    """
+    if logits.is_mps:  # MPS has no float64
         logits = logits.cpu()
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     temperature = settings.temperature or 1.0
@@ -40,7 +44,7 @@ def extend(
         uniform = torch.tensor(draws, dtype=torch.float64).to(logits.device, non_blocking=True)
         tokens = _invert(filtered(shaped.softmax(-1) if banned else shaped.exp(), settings), uniform)
 
-    # The one place where a step waits for the device.
+    # The one place where a decode step waits for the device.
     drawn = torch.stack([tokens.double(), logps.gather(1, tokens).double()], 1).tolist()
     for branch, (chosen, scores), route in zip(branches, drawn, routes or [b""] * len(branches), strict=True):
         for request, token, logp in zip(branch, chosen, scores, strict=False):
@@ -50,7 +54,7 @@ def extend(
 
 
 def filtered(probs: Tensor, settings: SamplingParams) -> Tensor:
-    """Top-k, then top-p, then min-p, as in transformers. The result is not normalised again."""
+    """Applies top-k, then top-p, then min-p, as transformers does. The result is not renormalised."""
     if 0 < settings.top_k < probs.shape[-1]:
         top = probs.topk(settings.top_k)
         probs = torch.zeros_like(probs).scatter_(-1, top.indices, top.values)
@@ -70,7 +74,7 @@ def _on_device(token_ids: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def _penalised(logits: Tensor, branches: Sequence[Sequence[Request]], penalty: float) -> Tensor:
-    """Keskar et al. 2019, over the tokens of the prompt and the completion."""
+    """Applies the repetition penalty (Keskar et al. 2019) to the tokens of the prompt and the completion."""
     seen = torch.zeros(logits.shape, dtype=torch.bool)
     for row, (request, *_) in zip(seen, branches, strict=True):
         row[[*request.prompt.token_ids, *request.token_ids]] = True
@@ -79,7 +83,7 @@ def _penalised(logits: Tensor, branches: Sequence[Sequence[Request]], penalty: f
 
 
 def _invert(weights: Tensor, draws: Tensor) -> Tensor:
-    """The token at each uniform draw's place in its row's cumulative weights: first its block, then within that."""
+    """Returns the token for each uniform draw by inverse-CDF sampling: first its block of tokens, then within that."""
     vocabulary = weights.shape[1]
     blocks = (pad(weights, (0, -vocabulary % _BLOCK)) if vocabulary % _BLOCK else weights).unflatten(1, (-1, _BLOCK))
     block, share = _locate(blocks.sum(-1), draws)
@@ -88,7 +92,7 @@ def _invert(weights: Tensor, draws: Tensor) -> Tensor:
 
 
 def _locate(weights: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """The entry in which each draw falls, and how far into it. One of weight 0 has no place."""
+    """Returns the entry in which each draw falls, and how far into it. An entry of weight 0 is never chosen."""
     ends = weights.cumsum(-1, dtype=torch.float64)  # float32 sums would lose the rarest tokens
     places = draws * ends[..., -1:]
     entries = torch.searchsorted(ends, places, right=True).clamp_(max=weights.shape[-1] - 1)

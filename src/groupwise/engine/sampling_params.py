@@ -1,4 +1,4 @@
-"""How tokens are drawn. A checkpoint's own generation settings are never read, apart from its stop ids."""
+"""The sampling settings. A checkpoint's own generation config is never read, apart from its stop token ids."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from groupwise.checks import Checked, each, number, option, optional, text, whol
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams(Checked):
+    """The settings for drawing tokens, and for ending a completion or a multi-turn episode."""
+
     max_new_tokens: int = option(256, whole(at_least=1))
     temperature: float = option(1.0, number(at_least=0))  # 0 is greedy
     top_k: int = option(0, whole(at_least=0))
@@ -19,10 +21,10 @@ class SamplingParams(Checked):
     max_turn_tokens: int | None = option(None, optional(whole(at_least=1)))
     episode_timeout: float = option(
         300.0, number(above=0, at_most=1e6)
-    )  # seconds that one may spend in tools and environment
+    )  # seconds that an episode may spend in tools and environment
 
     @property
     def active_filters(self) -> list[str]:
-        """Those that make the sampler's distribution differ from the policy's."""
+        """Returns, as "name=value", the settings that make the sampling distribution differ from the policy's."""
         neutral = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
         return [f"{name}={getattr(self, name):g}" for name, off in neutral.items() if getattr(self, name) != off]

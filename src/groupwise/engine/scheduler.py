@@ -1,4 +1,7 @@
-"""The built-in engine. Members of a group share one row of the batch until they draw different tokens."""
+"""The built-in engine's scheduler: batches requests to fit the KV cache, and runs the decode loop.
+
+A group's requests share one row of the batch, a branch, until they draw different tokens.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
@@ -12,31 +15,37 @@ from groupwise.engine.sampler import extend
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.types import Images
 
-_MAX_REPLY_TOKENS = 512  # that one step takes in
+_MAX_REPLY_TOKENS = 512  # of tools' and environments' replies that one step prefills
 
 
 class Decoding(Protocol):
-    """A model part-way through some branches. It starts with one branch for each prompt."""
+    """A batch of branches that is being decoded, as `ModelRunner` implements it. It starts with one branch a prompt."""
 
     logits: Tensor  # (branches, vocabulary)
 
     @property
-    def routes(self) -> list[bytes]: ...
+    def routes(self) -> list[bytes]:
+        """Returns, for each row of `logits`, a hash of its last token's experts. Empty for a dense model."""
 
-    def advance(self, parents: Sequence[int], runs: Sequence[Sequence[int]]) -> None: ...
+    def advance(self, parents: Sequence[int], runs: Sequence[Sequence[int]]) -> None:
+        """Runs a decode step, in which new branch i is old branch `parents[i]` followed by the tokens `runs[i]`."""
 
 
-# From prompts, the most branches of each, the most steps, and each prompt's pictures.
+# Runs the prefill. Takes the prompts, the most branches of each, the most decode steps, and each prompt's images.
 Decode = Callable[[Sequence[tuple[int, ...]], Sequence[int], int, Sequence[Images | None]], Decoding]
 
 
 class _Branch(NamedTuple):
+    """Requests whose tokens in the KV cache are the same, and which therefore share a row of the batch."""
+
     requests: list[Request]
-    cached: int  # tokens that they have in common, and that the model has seen
+    cached: int  # how many of their tokens after the prompt are in the KV cache
 
 
 @dataclass(frozen=True)
 class TreeEngine:
+    """The built-in engine. It decodes groups in waves: batches that each fit the KV cache and run to completion."""
+
     decoder: Callable[[], AbstractContextManager[Decode]]
     cache_tokens: int
     max_rows: int = 256  # bounds the rows x vocabulary tensors of one step
@@ -49,6 +58,7 @@ class TreeEngine:
     def _complete(
         self, decode: Decode, wave: list[list[Request]], settings: SamplingParams, exchange: Exchange
     ) -> None:
+        """Prefills one wave's prompts, and decodes until all its requests have finished."""
         prompts, images = (
             [requests[0].prompt.token_ids for requests in wave],
             [requests[0].prompt.images for requests in wave],
@@ -67,7 +77,7 @@ class TreeEngine:
             computed = [branch for branch, (_, run) in zip(branches, children, strict=True) if run]
 
     def _waves(self, groups: Sequence[list[Request]], max_new_tokens: int) -> Iterator[list[list[Request]]]:
-        """As many groups at a time as fit the cache at full length. A group that is too large comes in parts."""
+        """Yields as many groups at a time as fit the KV cache at full length. A group that is too large is split."""
         most_rows = min(self.max_rows, max(1, self.cache_tokens // max_new_tokens))
         parts = [
             requests[start : start + most_rows] for requests in groups for start in range(0, len(requests), most_rows)
@@ -86,7 +96,10 @@ class TreeEngine:
 
 
 def _draw(branches: list[_Branch], decoding: Decoding, settings: SamplingParams) -> None:
-    """For the requests whose tokens the model has all seen. The others are still taking in a long reply."""
+    """Samples a token for each request whose tokens are all in the KV cache.
+
+    Others are still prefilling a long reply.
+    """
     ready = [[request for request in requests if len(request.token_ids) == cached] for requests, cached in branches]
     if rows := [row for row, requests in enumerate(ready) if requests]:
         logits, routes = decoding.logits if len(rows) == len(ready) else decoding.logits[rows], decoding.routes
@@ -94,10 +107,10 @@ def _draw(branches: list[_Branch], decoding: Decoding, settings: SamplingParams)
 
 
 def _children(branches: list[_Branch]) -> dict[tuple[int, tuple[int, ...]], list[Request]]:
-    """The requests that go on, by their parent and the tokens that they take next. One that waits takes none."""
+    """Groups the unfinished requests by parent branch and by the tokens to feed next, which are none if waiting."""
     children: dict[tuple[int, tuple[int, ...]], list[Request]] = {}
     taking_replies = sum(
-        len(d.token_ids) - cached > 1 for requests, cached in branches for d in requests if not d.waiting
+        len(each.token_ids) - cached > 1 for requests, cached in branches for each in requests if not each.waiting
     )
     longest = max(_MAX_REPLY_TOKENS // max(taking_replies, 1), 1)
     for parent, (requests, cached) in enumerate(branches):

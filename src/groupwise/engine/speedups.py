@@ -1,4 +1,4 @@
-"""Which speed-ups a model gets: those that its device offers, and that reproduce the path without them at start-up."""
+"""Chooses a model's speed-ups: those that its device offers, and that match the plain path in a start-up trial."""
 
 from dataclasses import replace
 from random import Random
@@ -25,7 +25,7 @@ Results = dict[str, Tensor]
 
 
 def offered(policy: TreePolicy) -> list[Speedup]:
-    """Those that are worth their start-up time in any run."""
+    """Returns the speed-ups that suit the device and precision, and are worth their start-up time in any run."""
     model = policy.model
     if model.dtype != torch.float32:
         return []
@@ -35,7 +35,10 @@ def offered(policy: TreePolicy) -> list[Speedup]:
 
 
 def sped_up(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> tuple[TreePolicy, dict[str, str]]:
-    """The policy with each of `wanted` that passes, and what went wrong with the others. `bf16` has to pass too."""
+    """Returns the policy with each speed-up of `wanted` that passes its trial, and why the others failed.
+
+    bfloat16 is tried first, if the policy uses it, and is turned off if it fails.
+    """
     if not wanted:
         return policy, {}
     room = max(context - _STEPS - 3, 3) if context else _FLEX_TRIALS[-1]
@@ -47,7 +50,7 @@ def sped_up(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> t
     def errors_if_within(name: str, candidate: TreePolicy, bounds: dict[str, float]) -> dict[str, float] | None:
         try:
             got = _trial(candidate, lengths)
-        except Exception as error:  # a missing compiler, a shape that a kernel lacks, a step that waits for the host
+        except Exception as error:  # a missing compiler, a shape that a kernel lacks, a step that syncs with the host
             if is_out_of_memory(error):
                 raise
             detail = str(error).strip().partition("\n")[0]
@@ -74,13 +77,18 @@ def sped_up(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> t
 
 
 def _trial(policy: TreePolicy, lengths: list[int]) -> Results:
-    # On a CPU the rarer passes are tested, and many runs would wait for nothing while they compile.
+    """Returns the results of `_passes` at each prompt length, concatenated by name."""
+    # Only FlexAttention's trials add the rarer passes. On a CPU the tests cover them, and they are slow to compile.
     results = [_passes(policy, length, rarer_too=len(lengths) > 1) for length in lengths]
     return {part: torch.cat([each[part].flatten() for each in results]) for part in results[0]}
 
 
 def _passes(policy: TreePolicy, length: int, *, rarer_too: bool) -> Results:
-    """Prompts with a common start and branches that fork and end. Differences drop what all the values share."""
+    """Returns log-probs, gradients and decoding logits for prompts with a common start and branches that fork and end.
+
+    Log-probs and logits are given as differences between neighbours, so that an offset they all share cannot hide an
+    error.
+    """
     random, vocabulary = Random(0), range(min(policy.head.layer.out_features, 1000))
 
     def tokens(count: int) -> tuple[int, ...]:
@@ -109,7 +117,7 @@ def _passes(policy: TreePolicy, length: int, *, rarer_too: bool) -> Results:
 
 @torch.enable_grad()
 def _differentiated(policy: TreePolicy, rows: list[Row], *, checkpointing: bool) -> tuple[Tensor, Tensor]:
-    """Log-probs, and the gradient of the first layer, which has passed through all the others."""
+    """Returns the rows' log-probs and the first layer's gradient, which has passed through all the other layers."""
     logps, _ = policy.logprobs(rows, 1.0, checkpointing=checkpointing)
     trained = [p for part in (*policy.layers, policy.model) for p in part.parameters() if p.requires_grad][:4]
     gradients = torch.autograd.grad(logps.sum(), trained, materialize_grads=True)

@@ -1,4 +1,4 @@
-"""The load-time check: a model gets the tree path only if that reproduces its own forward pass."""
+"""The start-up check: a model uses the prefix tree only if that reproduces its own forward pass."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -24,14 +24,17 @@ _TOLERANCE = 1e-3  # of the logits' standard deviation
 
 
 def choose_policy(model: PreTrainedModel) -> Policy:
-    """A `TreePolicy` where that is right on text, and otherwise a `PlainPolicy` with the reason."""
-    policy = _or_why_not(lambda: _checked_tree_policy(model.eval()))
+    """Returns a `TreePolicy` if it matches the model's own logits on text, and else a `PlainPolicy` with the reason."""
+    policy = _result_or_reason(lambda: _checked_tree_policy(model.eval()))
     return PlainPolicy(model, policy) if isinstance(policy, str) else policy
 
 
 @torch.no_grad()
 def check_images(policy: Policy, prompt: Prompt) -> str | None:
-    """Why the tree is wrong on pictures, if it is. Their tokens may attend both ways, or features join later layers."""
+    """Returns why the prefix tree is wrong for this model on a prompt with images, or None if it is not.
+
+    Image tokens may attend in both directions, or image features may be added in later layers.
+    """
     assert prompt.images is not None
     model, (*start, last) = policy.model, prompt.token_ids
     try:
@@ -51,11 +54,12 @@ def check_images(policy: Policy, prompt: Prompt) -> str | None:
                 decoding.advance([0], [[last]])
             _compare(decoding.logits, expected, "after a picture")
 
-    return _or_why_not(check)
+    return _result_or_reason(check)
 
 
 @torch.no_grad()
-def _or_why_not(check: Callable[[], Result]) -> Result | str:
+def _result_or_reason(check: Callable[[], Result]) -> Result | str:
+    """Returns the result of `check`, or the reason that it failed. Running out of memory is still raised."""
     try:
         return check()
     except UnsupportedModel as reason:
@@ -67,6 +71,7 @@ def _or_why_not(check: Callable[[], Result]) -> Result | str:
 
 
 def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
+    """Builds a `TreePolicy`, and compares its packed pass, log-probs and decoding with the model's own logits."""
     layer_types = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if others := sorted(set(layer_types) - {"full_attention", "sliding_attention"}):
         raise UnsupportedModel(f"it has {' and '.join(others)} layers, which would carry state between branches")
@@ -99,9 +104,9 @@ def _checked_tree_policy(model: PreTrainedModel) -> TreePolicy:
 
 
 def _measured_head(model: PreTrainedModel) -> Head:
-    """Finds what the model does after its last linear layer, by putting known values there.
+    """Finds what the model does after its last linear layer, by replacing that layer's output with known values.
 
-    Real logits may be too small to show a cap that would bind later in training.
+    Real logits may be too small to show a soft cap that would take effect later in training.
     """
     layer = model.get_output_embeddings()
     if type(layer) is not nn.Linear or model.base_model is model:

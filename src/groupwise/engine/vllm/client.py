@@ -1,4 +1,4 @@
-"""Requests to a vLLM server. Each has a time limit, and none is under way while the weights change."""
+"""The HTTP client for a vLLM server. Each call has a timeout, and no completion is in flight during a weight sync."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -11,23 +11,25 @@ from groupwise.errors import GroupwiseError, optional_package
 from groupwise.event_loop import on_our_own_loop
 from groupwise.redaction import Url, redacted
 
-_MOST_AT_ONCE = 512  # each has a socket, and a process may often open only 1,024 files
+_MAX_IN_FLIGHT = 512  # each has a socket, and a process may often open only 1,024 files
 
 
 class ServerError(GroupwiseError):
-    """The server is gone, too slow, or refuses a request."""
+    """The error for a vLLM server that is unreachable, too slow, or answers with a refusal or a wrong result."""
 
 
 class VllmServer:
+    """An HTTP client for one vLLM server, which also tracks the version of the weights that the server has."""
+
     def __init__(self, url: str, timeout: float) -> None:
         self.url, self.timeout = Url(url), timeout
-        self.target: Mapping[str, str] = {}  # the part of a request that names the weights
-        self.version = 0  # their optimizer steps
+        self.target: Mapping[str, str] = {}  # the fields of a completion's body that select the weights
+        self.version = 0  # how many optimizer steps those weights have had
         self._http = optional_package("aiohttp", "vllm")
-        self._changed, self._under_way, self._paused = Condition(), 0, False
+        self._changed, self._in_flight, self._paused = Condition(), 0, False
 
     def call(self, route: str, body: Mapping[str, Any] | None = None) -> Any:
-        """GET, or POST if there is a body."""
+        """Makes an HTTP call and waits for its JSON reply. It is a GET, or a POST if there is a body."""
         reply = self.send(route, body)
         try:
             return reply.result()
@@ -35,33 +37,37 @@ class VllmServer:
             reply.cancel()
 
     def send(self, route: str, body: Mapping[str, Any] | None = None, timeout: float | None = None) -> Future:
+        """Starts an HTTP call without waiting, and returns the future of its reply."""
         return on_our_own_loop(self._request(route, body, timeout or self.timeout))
 
     def complete(self, body: Mapping[str, Any]) -> tuple[Future, int]:
-        """The reply to come, and the version of the weights that will write it."""
+        """Starts a completion. Returns its future, and the version of the weights that will generate it.
+
+        It blocks while the client is paused, or has too many completions in flight.
+        """
         with self._changed:
-            self._changed.wait_for(lambda: not self._paused and self._under_way < _MOST_AT_ONCE)
+            self._changed.wait_for(lambda: not self._paused and self._in_flight < _MAX_IN_FLIGHT)
             reply, version = self.send("/v1/completions", {**self.target, **body}), self.version
-            self._under_way += 1
-            reply.add_done_callback(self._count_off)
+            self._in_flight += 1
+            reply.add_done_callback(self._on_completion_done)
         return reply, version
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Waits for this process's completions, and holds back new ones."""
+        """Waits for this process's completions to finish, and holds back new ones until the block ends."""
         try:
             with self._changed:
                 self._paused = True
-                self._changed.wait_for(lambda: not self._under_way)
+                self._changed.wait_for(lambda: not self._in_flight)
             yield
         finally:
             with self._changed:
                 self._paused = False
                 self._changed.notify_all()
 
-    def _count_off(self, _reply: Future) -> None:
+    def _on_completion_done(self, _reply: Future) -> None:
         with self._changed:
-            self._under_way -= 1
+            self._in_flight -= 1
             self._changed.notify_all()
 
     async def _request(self, route: str, body: Mapping[str, Any] | None, timeout: float) -> Any:

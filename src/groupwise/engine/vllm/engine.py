@@ -1,4 +1,4 @@
-"""vLLM as an engine. Each turn of each request is a request of its own, with token ids in and out."""
+"""Samples on a vLLM server, with token ids in and out. Each turn of a `Request` takes one or more HTTP calls."""
 
 import math
 from collections import defaultdict
@@ -12,38 +12,45 @@ from groupwise.engine.request import Exchange, Request
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.engine.vllm.client import ServerError, VllmServer
 
-_POLL_SECONDS = 0.05  # for tools' replies, and for being called off
+_POLL_SECONDS = 0.05  # between checks for tools' replies and for cancellation
 
 
 @dataclass(frozen=True)
 class VllmEngine:
+    """An engine that generates on a vLLM server. It raises `CancelledError` once `called_off` is set."""
+
     server: VllmServer
-    most_tokens: int | None = None  # in one request, so that new weights need not wait for a long completion
+    most_tokens: int | None = None  # in one HTTP call, so that new weights need not wait for a long completion
     called_off: Event = field(default_factory=Event)
 
     def __call__(self, groups: Sequence[list[Request]], settings: SamplingParams, exchange: Exchange) -> None:
         requests = [request for group in groups for request in group]
-        asked: dict[Request, tuple[Future, int]] = {}
+        in_flight: dict[Request, tuple[Future, int]] = {}
         refused: defaultdict[Request, list[int]] = defaultdict(list)  # banned tokens that the server has drawn
         try:
             while not self.called_off.is_set():
                 exchange(requests)
                 for request in requests:
-                    if request.finish_reason is None and request not in asked:
-                        asked[request] = self.server.complete(self._request(request, settings, refused[request]))
-                if not asked:
+                    if request.finish_reason is None and request not in in_flight:
+                        in_flight[request] = self.server.complete(
+                            self._completion_body(request, settings, refused[request])
+                        )
+                if not in_flight:
                     return
-                wait([reply for reply, _ in asked.values()], _POLL_SECONDS, FIRST_COMPLETED)
-                for request in [request for request, (reply, _) in asked.items() if reply.done()]:
-                    reply, version = asked.pop(request)
-                    self._take(request, reply.result(), version, refused[request])
+                wait([reply for reply, _ in in_flight.values()], _POLL_SECONDS, FIRST_COMPLETED)
+                for request in [request for request, (reply, _) in in_flight.items() if reply.done()]:
+                    reply, version = in_flight.pop(request)
+                    self._append_reply(request, reply.result(), version, refused[request])
             raise CancelledError
         finally:
-            for reply, _ in asked.values():
+            for reply, _ in in_flight.values():
                 reply.cancel()
 
-    def _request(self, request: Request, settings: SamplingParams, refused: list[int]) -> dict[str, Any]:
-        """Every option is given, since the server fills the others from the checkpoint's generation config."""
+    def _completion_body(self, request: Request, settings: SamplingParams, refused: list[int]) -> dict[str, Any]:
+        """Builds the body of the /v1/completions call that continues `request`.
+
+        Every option is given, since the server fills missing ones from the checkpoint's generation config.
+        """
         written = len(request.token_ids)
         left_in_turn = settings.max_turn_tokens and settings.max_turn_tokens - (written - request.turn_start)
         return {
@@ -61,8 +68,11 @@ class VllmEngine:
             **({"logit_bias": dict.fromkeys(map(str, refused), -100)} if refused else {}),
         }
 
-    def _take(self, request: Request, reply: Any, version: int, refused: list[int]) -> None:
-        """Our own rule says where a turn ends. The server is asked again if it stops sooner or draws a banned token."""
+    def _append_reply(self, request: Request, reply: Any, version: int, refused: list[int]) -> None:
+        """Appends a reply's tokens to `request`, until our own stop rule ends the turn.
+
+        If the server stops sooner or draws a banned token, the request stays unfinished and gets another HTTP call.
+        """
         choice = reply["choices"][0]
         if not choice.get("token_ids"):
             raise ServerError(f"The vLLM server at {self.server.url} returned no token ids. Use vLLM 0.28 or later.")

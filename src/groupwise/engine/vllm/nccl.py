@@ -1,4 +1,4 @@
-"""Weights from the trainer's GPU straight to vLLM's, through vLLM's own NCCL communicator."""
+"""Sends weights from the trainer's GPU straight to vLLM's, through vLLM's own NCCL communicator."""
 
 import socket
 from collections.abc import Mapping
@@ -13,7 +13,11 @@ from groupwise.errors import GroupwiseError
 
 
 class NcclLink:
-    """The server answers each request only once the trainer has joined in, so a request goes first and is read last."""
+    """An NCCL group of the trainer, as rank 0, and the vLLM server's workers.
+
+    The server answers an HTTP call only once the trainer has joined its collective, so the call is sent first and its
+    reply is read last.
+    """
 
     def __init__(self, server: VllmServer, device: torch.device) -> None:
         self._server, (address, port) = server, _own_address(urlsplit(server.url).hostname)
@@ -25,6 +29,7 @@ class NcclLink:
         joined.result()
 
     def send(self, weights: Mapping[str, Tensor]) -> None:
+        """Broadcasts the weights to the server, and waits until it has loaded them."""
         announced = {
             "names": list(weights),
             "dtype_names": [str(tensor.dtype).removeprefix("torch.") for tensor in weights.values()],
@@ -50,7 +55,7 @@ def _connector() -> Any:
 
 
 def _own_address(server_host: str | None) -> tuple[str, int]:
-    """The one by which the server can reach this machine, and a free port."""
+    """Returns the address at which the server can reach this machine, and a free port."""
     with socket.socket(type=socket.SOCK_DGRAM) as route, socket.socket() as listener:
         route.connect((server_host, 1))  # this sends nothing
         listener.bind((route.getsockname()[0], 0))

@@ -13,13 +13,15 @@ from groupwise.reporting.diagnosis.faults import FLOAT32_GAP, HALF_PRECISION_GAP
 
 @dataclass(frozen=True)
 class Server:
+    """A vLLM server's HTTP client, and the settings that the server was started with."""
+
     http: VllmServer
     base_model: str
     dtype: torch.dtype
     max_lora_rank: int  # 0 if it takes no adapters
     takes_nccl: bool
     on_cpu: bool
-    untied: bool  # it was told to keep a head of its own, apart from the embeddings
+    untied: bool  # it was started with tie_word_embeddings off, so its LM head is a separate weight
 
 
 def checked_server(url: str, timeout: float, source: ModelSource, longest: int | None) -> Server:
@@ -56,5 +58,6 @@ def checked_server(url: str, timeout: float, source: ModelSource, longest: int |
 
 
 def rounding_gap(policy: Policy, server: Server | None) -> float:
+    """Returns the largest mean gap between the sampler's and the trainer's log-probs that counts as rounding."""
     halved = policy.bf16 or (server is not None and server.dtype.itemsize < 4)
     return HALF_PRECISION_GAP if halved else FLOAT32_GAP

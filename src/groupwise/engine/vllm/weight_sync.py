@@ -1,4 +1,4 @@
-"""Keeps a vLLM server's weights equal to the policy's: as an adapter, by NCCL, or through disk."""
+"""Keeps a vLLM server's weights equal to the policy's, by sending a LoRA adapter, or all weights by NCCL or disk."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -34,6 +34,8 @@ _WRONG_BEYOND = 5  # times the gap that rounding may cause
 
 
 class WeightSync:
+    """The sender of the policy's weights to a vLLM server. It refuses a server that could not take them correctly."""
+
     def __init__(
         self, server: Server, parallel: ReplicatedModel, tokenizer: PreTrainedTokenizerBase, output_dir: str | None
     ) -> None:
@@ -63,7 +65,10 @@ class WeightSync:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Between two uses, the model may have been changed or the server restarted."""
+        """Marks a period in which the server is used. When the outermost ends, our adapters are unloaded.
+
+        The next use sends the weights again, since the model may have been changed or the server restarted in between.
+        """
         self._users += 1
         try:
             yield
@@ -74,15 +79,19 @@ class WeightSync:
                 self._unload(keep=0)
 
     def send(self, step: int) -> None:
+        """Sends the weights of optimizer step `step`, unless the server has them. Every rank must call it.
+
+        The first send of each use also checks the server's log-probs against the model's.
+        """
         if self._sent == step:
             return
         ranks, first = self._parallel.ranks, self._sent is None
         with self.server.paused():
-            ranks.each(lambda: None)  # until no rank has a request under way
+            ranks.each(lambda: None)  # until no rank has a completion in flight
             with self._parallel.whole_model(frozen_too=not self._as_adapter) as model:
                 self.server.target = ranks.lead(partial(self._deliver, model))
             self.server.version = step
-        if first and (gap := self._gap()) > _WRONG_BEYOND * rounding_gap(self._parallel.policy, self._about):
+        if first and (gap := self._logprob_gap()) > _WRONG_BEYOND * rounding_gap(self._parallel.policy, self._about):
             apart = f"The vLLM server's log-probs are {gap:.2g} a token from the model's"
             if not self._as_adapter or getattr(self._parallel.policy.model, "is_quantized", False):
                 limits = " On a CPU, vLLM cannot reload experts or a tied head." * self._about.on_cpu
@@ -95,7 +104,7 @@ class WeightSync:
         self._sent = step
 
     def _deliver(self, model: Any) -> dict[str, str]:
-        """Returns what a request must say to get these weights."""
+        """Sends the weights and resets the prefix cache. Returns the fields by which a completion selects them."""
         try:
             name = self._send_adapter(model) if self._as_adapter else self._send_whole(model)
         except (OSError, SafetensorError) as error:
@@ -103,11 +112,14 @@ class WeightSync:
                 f"Cannot write the weights for vLLM: {error}. Make room, and run this again."
             ) from error
         self.server.call("/reset_prefix_cache", {})
-        # The server keeps its cache if any request is still running. A new salt matches nothing in it.
+        # The server keeps its prefix cache if any completion is still running. A new salt matches nothing in it.
         return {"model": name, "cache_salt": uuid4().hex}
 
     def _send_adapter(self, model: Any) -> str:
-        """Under a new name each time, since the server caches by name."""
+        """Loads the adapter on the server, and returns its name.
+
+        That is new each time, since the server caches by name.
+        """
         self._adapters.append(folder := self._new_folder())
         save_adapter(AdapterParts.of(model), folder)
         self.server.call("/v1/load_lora_adapter", {"lora_name": folder.name, "lora_path": str(folder)})
@@ -115,6 +127,7 @@ class WeightSync:
         return folder.name
 
     def _send_whole(self, model: Any) -> str:
+        """Sends all the weights, by NCCL if both sides can and else through disk. Returns the served model's name."""
         if self._about.takes_nccl and (device := self._parallel.policy.model.device).type == "cuda":
             self._link = self._link or NcclLink(self.server, device)
             self._link.send(exported(model, self._about.dtype, device, self._about.untied))
@@ -142,8 +155,8 @@ class WeightSync:
                 self.server.send("/v1/unload_lora_adapter", {"lora_name": folder.name}, timeout=5).result()
             rmtree(folder, ignore_errors=True)
 
-    def _gap(self) -> float:
-        """Between the two sides' log-probs of a short sample."""
+    def _logprob_gap(self) -> float:
+        """Returns the mean absolute difference between the server's and the model's log-probs on a short sample."""
         parallel, settings = self._parallel, SamplingParams(max_new_tokens=_TRIAL_TOKENS)
         prompt = Prompt("A trial", "", tuple(self._tokenizer.encode("once upon a time")), {})
 
