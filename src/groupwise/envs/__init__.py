@@ -1,1 +1,1 @@
-"""What answers the policy's turns: tools and environments."""
+"""Multi-turn episodes, and the tools and environments that reply to the policy's turns."""

@@ -1,4 +1,4 @@
-"""One instance of a user's environment, held to the `reset`/`step` protocol of docs/agents.md."""
+"""Wraps a user's environment, and checks that it follows the `reset`/`step` protocol of docs/agents.md."""
 
 import inspect
 import math
@@ -13,13 +13,15 @@ from groupwise.types import Prompt, find_column
 
 
 class Outcome(NamedTuple):
+    """The result of an environment's `step`."""
+
     observation: str
     reward: float | None
     done: bool
 
 
 class Environment:
-    """Make and use it in `worker`'s jobs."""
+    """One instance of a user's environment, whose results are checked. Create and use it only in `worker`'s jobs."""
 
     def __init__(self, factory: Callable[[], Any], worker: Worker) -> None:
         self._instance, self._call = factory(), worker.call
@@ -27,7 +29,11 @@ class Environment:
             raise GroupwiseError(f"An environment needs reset and step methods, and {self._instance!r:.60} lacks one.")
 
     def reset(self, prompt: Prompt, seed: int) -> str | None:
-        """It gets what it names of the row's columns, `prompt` and `seed`. A column of that name wins."""
+        """Calls the environment's `reset`, and returns its first observation, if any.
+
+        `reset` gets the arguments that its signature names, out of the row's columns, `prompt` and `seed`. A column
+        called `prompt` or `seed` takes precedence.
+        """
         offered = own_copy({"seed": seed, "prompt": prompt.content, **prompt.columns})
         arguments: dict[str, Any] = {}
         for name, parameter in inspect.signature(self._instance.reset).parameters.items():
@@ -46,6 +52,7 @@ class Environment:
         return observation
 
     def step(self, action: str) -> Outcome:
+        """Passes the model's text to the environment's `step`. A malformed result raises `ProtocolError`."""
         match result := self._call(self._instance.step, action):
             case (str() | None as observation, reward, done) if (
                 _is_reward(reward) and _is_flag(done) and (observation is not None or done)
@@ -64,27 +71,28 @@ class Environment:
 
 
 class ProtocolError(GroupwiseError):
-    """A fault that no episode could avoid, so it ends the run."""
+    """The error for an environment that breaks the protocol. No episode could avoid it, so it ends the run."""
 
 
 def reset_names(factory: Any, column: str) -> bool:
-    """Whether the environment's `reset` is known to have that column among its parameters."""
+    """Returns whether the environment's `reset` is known to have a parameter for that column."""
     return any(find_column({column: None}, each.name) for each in _reset_parameters(factory) or ())
 
 
 def may_read_seed(factory: Any) -> bool:
+    """Returns whether the environment's `reset` takes `seed` or `**kwargs`, or has an unknown signature."""
     parameters = _reset_parameters(factory)
     return parameters is None or any(each.name == "seed" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _reset_parameters(factory: Any) -> list[inspect.Parameter] | None:
-    """None if only an instance would show them."""
+    """Returns the parameters of the environment's `reset`, or None if only an instance would show them."""
     reset = getattr(getattr(factory, "func", factory), "reset", None)
     return list(inspect.signature(reset).parameters.values()) if callable(reset) else None
 
 
 def _is_flag(value: Any) -> bool:
-    """Not any truth value, or (observation, done, reward) would pass."""
+    """Returns whether the value is a bool. If any truth value counted, (observation, done, reward) would pass."""
     return isinstance(value.tolist() if hasattr(value, "tolist") else value, bool)
 
 

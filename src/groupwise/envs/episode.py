@@ -1,4 +1,8 @@
-"""One episode: the policy's turns, and the tools and environment that reply to them."""
+"""Multi-turn episodes, in which tools and an environment reply to the policy's turns.
+
+`Agent` holds what a run's episodes share, and `Episode` drives one of them. `Episodes` runs a batch of them alongside
+the engine, and collects their rollouts into groups.
+"""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -17,18 +21,19 @@ from groupwise.event_loop import Worker
 from groupwise.types import FinishReason, Group, Message, Prompt, Rollout, ToolOutcome, Turn, shared_length
 
 _LONG_REPLY = 2000  # characters
-# Replies this quick all join the very next pass, so batches do not depend on timing and a run repeats bit for bit.
-_PATIENCE = 0.25
+# Replies within this many seconds all join the next decode step, so timing cannot change batches and runs reproduce.
+_REPLY_WAIT_SECONDS = 0.25
 _CLOSING_SECONDS = 10
 
 
 class Dialogue(Protocol):
-    """The model's own way of writing a conversation."""
+    """The model's chat format, which converts between messages and tokens."""
 
-    def opened(self, prompt: Prompt, observation: str | None) -> Prompt: ...
+    def opened(self, prompt: Prompt, observation: str | None) -> Prompt:
+        """Returns the prompt with the environment's first observation added, if there is one."""
 
     def read(self, prompt: Prompt, before: Sequence[int], turn: Sequence[int], text: str) -> tuple[Message, bool]:
-        """The turn as a message, and whether it holds a tool call that cannot be read."""
+        """Parses a turn into a message. Also returns whether it holds a malformed tool call."""
 
     def between(
         self,
@@ -39,11 +44,13 @@ class Dialogue(Protocol):
         stop_ids: Collection[int],
         most: int,
     ) -> list[int] | None:
-        """The tokens from the end of one turn to the start of the next. None if they are `most` or more."""
+        """Returns the tokens from the end of one turn to the start of the next, or None if they are `most` or more."""
 
 
 @dataclass(frozen=True)
 class Agent:
+    """The parts and limits that all of a run's episodes share: the chat format, tools and environment factory."""
+
     dialogue: Dialogue
     toolbox: Toolbox
     environment: Callable[[], Any] | None
@@ -51,11 +58,13 @@ class Agent:
     context_length: int | None
     episode: Callable[..., "Episode"] | None = None  # in place of Episode, called in the order of the rollouts
     on_error: str | float = "stop"  # when the environment's step raises: as on_reward_error
-    warned: set[str] = field(default_factory=set)  # of whose oversized replies
+    warned: set[str] = field(default_factory=set)  # the sources of oversized replies that have had their warning
 
 
 @dataclass(slots=True)
 class Reply:
+    """The tools' or the environment's response to one turn."""
+
     messages: list[Message] = field(default_factory=list)
     reward: float | None = None
     done: bool = False
@@ -64,7 +73,10 @@ class Reply:
 
 
 class Episode:
-    """Users' code runs on the episode's own thread. All else here runs on the sampler's."""
+    """One request's multi-turn episode, with its own instance of the environment.
+
+    Users' code runs on the episode's own thread. Everything else here runs on the sampler's.
+    """
 
     _worker_class = Worker
 
@@ -81,6 +93,8 @@ class Episode:
         self.trouble: str | None = None
 
     def reset(self, seed: int) -> None:
+        """Starts creating and resetting the environment on the episode's thread, without waiting."""
+
         def job() -> str | None:
             if self._agent.environment is None:
                 return None
@@ -90,7 +104,10 @@ class Episode:
         self._submit(job)
 
     def start(self) -> None:
-        """Once `reset` is done. A failure here is not the model's doing, so it ends the run."""
+        """Adds the first observation to the request's prompt, once `reset` has finished or timed out.
+
+        A failure here is not the model's doing, so it ends the run.
+        """
         source = self.request.prompt.source
         if not self.pending.done():
             raise GroupwiseError(
@@ -110,6 +127,7 @@ class Episode:
             )
 
     def send_turn(self) -> None:
+        """Passes the finished turn to the tools or the environment. If neither would reply, it ends the episode."""
         request, start = self.request, self.request.turn_start
         tokens, before = request.token_ids[start:], [*request.prompt.token_ids, *request.token_ids[:start]]
         text = request.stop.text(tokens)
@@ -123,7 +141,10 @@ class Episode:
         self._submit(lambda: self._reply(text, calls, malformed))
 
     def take_reply(self) -> None:
-        """Once it has come, or the deadline has passed."""
+        """Appends the reply and starts the next turn, or ends the episode.
+
+        Call it once the reply has arrived or the deadline has passed.
+        """
         if not self.pending.done() or self._spent > self._settings.episode_timeout:
             self.trouble = f"ran past episode_timeout={self._settings.episode_timeout:g} seconds"
             return self._end("timeout")
@@ -160,7 +181,10 @@ class Episode:
         return replace(rollout, turns=tuple(self._turns), messages=tuple(self._messages), error=error)
 
     def close(self) -> Future | None:
-        """Returns the closing, unless a call that hangs is in its way."""
+        """Starts closing the environment.
+
+        Returns that job's future, or None if it is stuck behind an unfinished call.
+        """
         hung = not self.pending.done()
         self._worker.cancel()
         closing = self._worker.submit(lambda: self._environment.close() if self._environment else None)
@@ -168,6 +192,7 @@ class Episode:
         return None if hung else closing
 
     def _reply(self, text: str, calls: Sequence[Message], malformed: bool) -> Reply:
+        """Runs the turn's tool calls, or else the environment's `step`, on the episode's thread."""
         if malformed:  # as a user's message, since templates refuse a result that follows no call
             told = failure("The tool call is malformed. Write it again, in the format given.").text
             return Reply([{"role": "user", "content": told}], tool_failures=1)
@@ -187,6 +212,8 @@ class Episode:
         return reply
 
     def _submit(self, job: Callable[[], Any]) -> None:
+        """Starts a job on the episode's thread, and counts its time against `episode_timeout`."""
+
         def timed() -> Any:
             try:
                 return job()
@@ -205,7 +232,7 @@ class Episode:
 
 
 def _oversized(replies: Sequence[Message]) -> str | None:
-    """The longest reply in words, unless it is so short that max_new_tokens is to blame."""
+    """Describes the longest reply for a warning. Returns None if it is so short that max_new_tokens is to blame."""
     reply = max(replies, key=lambda each: len(each["content"]))
     if len(reply["content"]) < _LONG_REPLY:
         return None
@@ -214,6 +241,8 @@ def _oversized(replies: Sequence[Message]) -> str | None:
 
 
 class Episodes:
+    """The episodes of a batch of groups, one for each request. As a context manager, it closes their environments."""
+
     def __init__(
         self, agent: Agent, groups: Sequence[list[Request]], settings: SamplingParams, stop_ids: Collection[int]
     ) -> None:
@@ -226,7 +255,7 @@ class Episodes:
         self._episodes = {
             request: make(agent, request, settings, stop_ids) for requests in groups for request in requests
         }
-        self._agent, self._patient = agent, True
+        self._agent, self._waits_for_all = agent, True
 
     def __enter__(self) -> "Episodes":
         return self
@@ -239,7 +268,11 @@ class Episodes:
                 break
 
     def open(self, seeds: Sequence[int]) -> list[list[Request]]:
-        """Resets the environments, with one seed for each group. Returns the requests by the prompt they start from."""
+        """Resets the environments, with one seed for each group.
+
+        Returns the requests regrouped by the prompt that they start from, since first observations may differ within a
+        group.
+        """
         for requests, seed in zip(self._groups, seeds, strict=True):
             for request in requests:
                 self._episodes[request].reset(seed)
@@ -252,13 +285,17 @@ class Episodes:
         return list(by_start.values())
 
     def exchange(self, requests: Sequence[Request]) -> None:
+        """Sends finished turns to their tools or environment, and appends the replies that have arrived.
+
+        It is the engine's `Exchange`, and returns once some request can generate or none is waiting.
+        """
         episodes = [self._episodes[request] for request in requests]
         for episode in episodes:
             if episode.request.finish_reason is not None and not episode.request.waiting and not episode.over:
                 episode.send_turn()
         waiting = [episode for episode in episodes if episode.request.waiting]
-        if waiting and self._patient:  # only until one is late, so that slow tools cost the others this once
-            self._patient = not wait([episode.pending for episode in waiting], _PATIENCE).not_done
+        if waiting and self._waits_for_all:  # only until a reply is late, so that slow tools delay the others just once
+            self._waits_for_all = not wait([episode.pending for episode in waiting], _REPLY_WAIT_SECONDS).not_done
         while waiting:
             for episode in waiting:
                 if episode.pending.done() or monotonic() >= episode.deadline:
@@ -270,6 +307,7 @@ class Episodes:
             wait([episode.pending for episode in waiting], max(left, 0), FIRST_COMPLETED)
 
     def groups(self, policy_version: int) -> list[Group]:
+        """Returns the finished episodes as groups of rollouts, and warns of failures and oversized replies."""
         if troubles := [episode.trouble for episode in self._episodes.values() if episode.trouble]:
             is_scored = self._agent.environment is not None and not isinstance(self._agent.on_error, str)
             fate = "get on_reward_error for that move" if is_scored else "are left unscored"
@@ -295,16 +333,20 @@ def _warn_once(warned: set[str], reply: str) -> None:
 
 
 def grouped(row: Prompt, prompts: Sequence[Prompt], rollouts: Sequence[Rollout]) -> Group:
-    """Each rollout started from a prompt of its own. They differ if an environment does not follow its seed."""
+    """Builds a group from rollouts that each started from a prompt of their own.
+
+    The prompts differ if an environment does not follow its seed. The group's prompt is then their common prefix, and
+    each rollout starts with the rest of its own.
+    """
     if len(starts := {prompt.token_ids for prompt in prompts}) == 1:
         return Group(prompts[0], tuple(rollouts))
     shared = shared_length(min(starts), max(starts))
-    with_starts = (_from(shared, *each) for each in zip(prompts, rollouts, strict=True))
+    with_starts = (_with_rest_of_prompt(shared, *each) for each in zip(prompts, rollouts, strict=True))
     return Group(replace(row, token_ids=prompts[0].token_ids[:shared]), tuple(with_starts))
 
 
-def _from(shared: int, prompt: Prompt, rollout: Rollout) -> Rollout:
-    """The rollout with its first observation, which its group's prompt does not hold."""
+def _with_rest_of_prompt(shared: int, prompt: Prompt, rollout: Rollout) -> Rollout:
+    """Returns the rollout with its first observation prepended: the tokens of `prompt` after the first `shared`."""
     own = prompt.token_ids[shared:]
     return replace(
         rollout,

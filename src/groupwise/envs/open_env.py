@@ -1,4 +1,4 @@
-"""An OpenEnv server as an environment."""
+"""Adapts an OpenEnv server to the `reset`/`step` protocol of environments."""
 
 import json
 from collections.abc import Callable
@@ -15,11 +15,12 @@ Fields = dict[str, Any]
 
 @dataclass(frozen=True)
 class OpenEnv:
-    """Pass it as `environment`. Each episode has a session of its own on the server at `url`.
+    """An environment on the OpenEnv server at `url`. Pass it as `environment`; each episode gets its own session.
 
     Args:
         action: the action's field that takes the model's text, or a function from that text to the action's fields.
-        observation: the field that the model is shown, or a function from the fields to text. By default, all as JSON.
+        observation: the field that the model is shown, or a function from the fields to text. By default, all fields
+            but `metadata`, as JSON.
     """
 
     url: str
@@ -40,6 +41,8 @@ class OpenEnv:
 
 
 class _Session:
+    """One episode's connection to the server."""
+
     def __init__(self, server: OpenEnv) -> None:
         self._server = server
         # This client runs none of the environment's own code here.

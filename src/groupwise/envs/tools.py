@@ -1,4 +1,4 @@
-"""Python functions as tools: their schemas, and what the model is told when it calls one."""
+"""Python functions as tools: builds their JSON schemas, runs the model's calls and turns the results into text."""
 
 import inspect
 import json
@@ -16,10 +16,12 @@ from groupwise.types import ToolOutcome
 
 
 class EndEpisode(Exception):
-    """Raise this in a tool to end its episode. The argument, if any, is recorded as the tool's result."""
+    """An exception that a tool raises to end its episode. The argument, if any, is recorded as the tool's result."""
 
 
 class ToolResult(NamedTuple):
+    """The result of one tool call. `text` is what the model is shown."""
+
     text: str
     failed: bool = False
     ends_episode: bool = False
@@ -27,6 +29,8 @@ class ToolResult(NamedTuple):
 
 
 class Toolbox:
+    """The tools that the model may call, by name, and their JSON schemas."""
+
     def __init__(self, tools: Callable[..., Any] | Sequence[Callable[..., Any]]) -> None:
         functions: list[Any] = list(tools) if isinstance(tools, list | tuple) else [tools]
         if not all(map(callable, functions)):
@@ -42,7 +46,7 @@ class Toolbox:
         return list(self._functions)
 
     def run(self, name: str, arguments: Mapping[str, Any], worker: Worker) -> ToolResult:
-        """A call that fails tells the model why."""
+        """Calls the tool `name`. If the call fails, the result tells the model why, and nothing is raised."""
         if name not in self._functions:
             return failure(f"There is no tool {name!r}. There are: {', '.join(self._functions)}.")
         function = self._functions[name]
@@ -58,13 +62,17 @@ class Toolbox:
 
 
 def outcomes_of(tool: str, error: BaseException | None = None) -> tuple[ToolOutcome, ...]:
-    """What a call shows of whether its tool works. One that rejects the model's arguments shows nothing."""
+    """Returns a record of whether the tool worked in one call.
+
+    It is empty after a ValueError, KeyError or TypeError, which are taken to reject the model's arguments.
+    """
     if isinstance(error, ValueError | KeyError | TypeError):
         return ()
     return ((tool, None if error is None else described(error)),)
 
 
 def failure(why: str) -> ToolResult:
+    """Returns a failed result, which shows the model `why` as a JSON error."""
     return ToolResult(_text({"error": why}), failed=True)
 
 
@@ -77,6 +85,7 @@ def _plain(value: Any) -> Any:
 
 
 def _signature(function: Callable[..., Any]) -> inspect.Signature:
+    """Returns the function's signature, without the keywords that a `partial` has fixed."""
     fixed = function.keywords if isinstance(function, partial) else {}
     return inspect.Signature(
         [each for each in inspect.signature(function).parameters.values() if each.name not in fixed]
@@ -84,7 +93,10 @@ def _signature(function: Callable[..., Any]) -> inspect.Signature:
 
 
 def _schema(name: str, function: Callable[..., Any]) -> dict[str, Any]:
-    """transformers' own, which templates are written for. It demands a whole docstring, so it gets a stand-in."""
+    """Builds a tool's JSON schema with transformers' `get_json_schema`, which chat templates are written for.
+
+    That demands a complete docstring, so it is given a stand-in function that has one.
+    """
     signature, inner = _signature(function), function.func if isinstance(function, partial) else function
     for each in signature.parameters.values():
         if each.annotation is each.empty or each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):

@@ -1,4 +1,4 @@
-"""The device, its precision and its memory."""
+"""Chooses the device and precision, and measures and manages memory."""
 
 import ctypes
 import math
@@ -17,7 +17,10 @@ _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_MAX = -1, -2, -4  # glibc's malloc.h
 
 
 def pick_device(requested: str | None) -> torch.device:
-    """Under torchrun, each rank takes the GPU of its own number."""
+    """Returns the requested device, by default the accelerator if any.
+
+    Under torchrun, a rank takes GPU `LOCAL_RANK`.
+    """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
     if "LOCAL_RANK" in os.environ and accelerator and accelerator.type == "cuda" and requested in (None, "cuda"):
         requested = f"cuda:{os.environ['LOCAL_RANK']}"
@@ -32,7 +35,7 @@ def pick_device(requested: str | None) -> torch.device:
 
 
 def pick_bf16(device: torch.device, requested: bool | None) -> bool:
-    """By default, on a GPU that has it in hardware."""
+    """Returns whether to compute in bfloat16. By default it is used on a GPU that supports it in hardware."""
     if device.type == "cuda":
         supported = torch.cuda.get_device_capability(device)[0] >= 8
     elif device.type == "mps":
@@ -45,7 +48,10 @@ def pick_bf16(device: torch.device, requested: bool | None) -> bool:
 
 
 def working_memory(model: PreTrainedModel, shards: int = 1) -> int:
-    """Bytes for activations or the sampler's cache. Free memory is not consulted, so that runs repeat."""
+    """Returns the bytes to use for activations or the sampler's KV cache.
+
+    It is computed from the device's total memory, not its free memory, so that runs are reproducible.
+    """
     if model.device.type == "cuda":
         total = torch.cuda.get_device_properties(model.device).total_memory
     elif model.device.type == "mps":
@@ -60,7 +66,7 @@ def working_memory(model: PreTrainedModel, shards: int = 1) -> int:
 
 
 def peak_memory(device: torch.device) -> int:
-    """Bytes that this process has held there at most."""
+    """Returns the most bytes that this process has held on the device."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
     if device.type == "mps":
@@ -71,18 +77,21 @@ def peak_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """MPS, the CUDA driver and cuBLAS do not raise torch's own class."""
+    """Returns whether the error means out of memory. MPS, the CUDA driver and cuBLAS do not raise torch's own class."""
     told = isinstance(error, RuntimeError) and any(sign in str(error) for sign in _OUT_OF_MEMORY)
     return told or isinstance(error, torch.OutOfMemoryError)
 
 
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Without waiting, on CUDA. MPS could read the source after it has been freed (pytorch issue 189690)."""
+    """Copies a tensor to the device, asynchronously only on CUDA: MPS could read the source after it has been freed."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def zeros_apart(like: torch.Tensor, *shape: int) -> torch.Tensor:
-    """On a CPU, in pages of their own. In the heap, a cache would not fit the holes that an update leaves."""
+    """Returns zeros with the dtype and device of `like`. On a CPU they are memory-mapped, outside the heap.
+
+    In the heap, a KV cache would not fit the holes that an update leaves.
+    """
     if not like.is_cpu:
         return like.new_zeros(shape)
     pages = mmap.mmap(-1, math.prod(shape) * like.itemsize, access=mmap.ACCESS_COPY)
@@ -90,7 +99,7 @@ def zeros_apart(like: torch.Tensor, *shape: int) -> torch.Tensor:
 
 
 def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default it unmaps them, and every step faults its tensors in afresh."""
+    """Makes glibc reuse large freed blocks. By default it unmaps them, and every step page-faults its tensors again."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         for parameter, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, -1), (_M_TOP_PAD, 64 << 20)):
@@ -98,6 +107,6 @@ def keep_freed_memory() -> None:
 
 
 def release_freed_memory() -> None:
-    """Hand the kept blocks' pages back, once. They cost a page fault each when they are next used."""
+    """Returns glibc's freed pages to the operating system. Each costs a page fault when it is next used."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)

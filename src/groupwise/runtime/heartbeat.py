@@ -1,7 +1,7 @@
-"""Ends this process when another rank has died or is stuck. The main thread may be in a call that would never tell it.
+"""Ends this process when another rank has died or is stuck, since the main thread may wait in a collective forever.
 
 A thread on each rank joins an all-reduce every second, which fails once a process has ended. A rank whose reward holds
-the GIL misses its beats too, so it is then asked through a store of its own, whose C++ thread needs no GIL.
+the GIL misses its beats too, so it is then probed through its own `TCPStore`, whose C++ thread needs no GIL.
 """
 
 import atexit
@@ -30,7 +30,10 @@ _SECONDS_BETWEEN_LOOKS = 3  # at the other ranks' progress
 
 
 class Heartbeat:
-    """It counts its own wake-ups and not the clock's seconds, since this process may be the one that holds the GIL."""
+    """A watchdog thread that checks that the other ranks are alive and making progress.
+
+    It measures time in its own wake-ups and not by the clock, since this process may be the one that holds the GIL.
+    """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self._watchers, self._ended = group, 0, Event()
@@ -47,7 +50,7 @@ class Heartbeat:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Outside this block, ranks may do things of their own, and leave."""
+        """Ends the process if a rank is lost within this block. Outside it, ranks may work on their own, and exit."""
         self._watchers += 1
         try:
             yield
@@ -56,7 +59,10 @@ class Heartbeat:
 
     @contextmanager
     def limited(self, seconds: float, what: str) -> Iterator[None]:
-        """Ends the process if no rank makes progress for that long within this block. An outer limit comes first."""
+        """Ends the process if no rank makes progress for `seconds` within this block.
+
+        `what` goes into the error message. If blocks are nested, the outer limit applies.
+        """
         outer = self._limit
         self._limit = outer or (seconds, what)
         try:
@@ -72,9 +78,10 @@ class Heartbeat:
         while not self._ended.wait(1):
             waited = waited + 1 if self._watchers else 0
             if waited > _GRACE_SECONDS:
-                _leave(LOST)
+                _exit_with_error(LOST)
 
     def _beat(self) -> None:
+        """Joins an all-reduce every second and enforces the progress limit. Raises when a rank is lost."""
         beat, silent, idle, limit, progress = None, 0, 0, None, None
         while not self._ended.wait(1):
             if beat is None or (beat.is_completed() and beat.wait()):
@@ -88,13 +95,16 @@ class Heartbeat:
             if (seen := self._ask(lambda: self._client(0).add("progress", 0))) != progress:
                 idle, progress = 0, seen
             elif idle >= limit[0]:
-                _leave(
+                _exit_with_error(
                     f"A rank is stuck: none has made progress for {idle:,} seconds, {limit[1]}. The same command "
                     "continues from the last checkpoint."
                 )
 
     def _ask(self, question: Callable[[], Any]) -> Any:
-        """On another thread, since a frozen process accepts a connection and then says nothing."""
+        """Runs a query to a rank's store, and raises `TimeoutError` if it gets no answer.
+
+        It runs on another thread, since a frozen process accepts a connection and then says nothing.
+        """
         answer = self._asker.submit(question)
         for _ in range(20 * _ANSWER_SECONDS):
             if not answer.done():
@@ -116,7 +126,7 @@ class Heartbeat:
 
 
 def listening_store(host: str) -> dist.TCPStore:
-    """A store that listens at `host` alone. Left to itself, torch would listen on every interface."""
+    """Returns a `TCPStore` server that listens only at `host`. By default torch would listen on every interface."""
     listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     port = listener.getsockname()[1]
     return dist.TCPStore(
@@ -125,7 +135,7 @@ def listening_store(host: str) -> dist.TCPStore:
 
 
 def _own_address() -> str:
-    """The one by which the other ranks can reach this machine."""
+    """Returns the address at which the other ranks can reach this machine."""
     family, kind, _, _, first_rank = socket.getaddrinfo(
         os.environ.get("MASTER_ADDR", socket.gethostname()), 1, type=socket.SOCK_DGRAM
     )[0]
@@ -134,6 +144,6 @@ def _own_address() -> str:
         return route.getsockname()[0]
 
 
-def _leave(message: str) -> NoReturn:
+def _exit_with_error(message: str) -> NoReturn:
     print(f"Error: {message}", file=sys.stderr, flush=True)
     os._exit(1)

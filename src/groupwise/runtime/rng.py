@@ -10,7 +10,10 @@ import torch
 
 
 def random_state(device: torch.device) -> dict[str, Any]:
-    """The global generators. groupwise draws from none of them, but a reward or an environment may."""
+    """Returns the state of the global random generators of Python, NumPy and torch.
+
+    groupwise draws from none of them, but a reward or an environment may.
+    """
     generators = {"cpu": torch.get_rng_state()}
     if device.type != "cpu":
         generators[device.type] = torch.get_device_module(device).get_rng_state(device)
@@ -19,6 +22,8 @@ def random_state(device: torch.device) -> dict[str, Any]:
 
 
 def set_random_state(state: dict[str, Any], device: torch.device) -> None:
+    """Restores the global random generators from a result of `random_state`."""
+
     def of(name: str) -> torch.Tensor:
         return torch.frombuffer(bytearray(state[name]), dtype=torch.uint8)
 
@@ -31,6 +36,7 @@ def set_random_state(state: dict[str, Any], device: torch.device) -> None:
 
 @contextmanager
 def random_state_kept(device: torch.device) -> Iterator[None]:
+    """Restores the global random generators after the block, so that its draws do not affect later ones."""
     state = random_state(device)
     try:
         yield
