@@ -1,1 +1,1 @@
-"""Rows from files and datasets in, prompts out."""
+"""Data loading: turns rows from files and datasets into tokenized prompts and training examples."""

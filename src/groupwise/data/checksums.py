@@ -1,4 +1,4 @@
-"""Checksums of rows' values that are the same in every process, to tell one run's data from another's."""
+"""Checksums of a run's data, to tell it from another run's. They are the same in every process."""
 
 import dataclasses
 import json
@@ -25,7 +25,7 @@ def digest(value: Any) -> str:
 
 
 def contents_of(prompt: Prompt, is_read: Callable[[str], bool]) -> dict[str, Any]:
-    """What a row gives to the model and the rewards, under the names by which a message calls each part."""
+    """Returns what a row gives the model and the rewards, keyed by the name that error messages use for each part."""
     pictures = [each.read_bytes() if isinstance(each, Path) else each for each in prompt.pictures]
     columns = {f"column {str(name).strip().lower()!r}": cell for name, cell in prompt.columns.items() if is_read(name)}
     return {"prompts": prompt.content, "pictures": pictures, **columns}
@@ -38,7 +38,7 @@ def tokens_checksum(sequences: Iterable[tuple[int, ...]], so_far: int = 0) -> in
 
 
 class Checksums:
-    """One for each part of the rows that a run reads, under the name by which a message calls it."""
+    """Running checksums of the prompts, pictures and columns that a run reads, keyed by their names in messages."""
 
     def __init__(self, prompt_fields: Sequence[str], is_read: Callable[[str], bool], shows_pictures: bool) -> None:
         self._fields, self._is_read, self._shows_pictures = prompt_fields, cache(is_read), shows_pictures
@@ -61,7 +61,7 @@ class Checksums:
                 text = json.dumps(values, sort_keys=True, check_circular=False, default=_comparable)
             except (TypeError, ValueError, RecursionError):
                 for place in range(len(rows)):
-                    chunk.row(place)  # refuses one that is past a limit
+                    chunk.row(place)  # raises if the row exceeds a size or nesting limit
                 text = repr(_comparable(values))
             self._extend(name, f"{stream}/{number}", f"{text[1:-1]}, ".encode(errors="backslashreplace"))
 
@@ -69,7 +69,7 @@ class Checksums:
         self.add(Chunk([row.cells], lambda _: row.label), stream)
 
     def add_files(self, pictures: Iterable[Any]) -> None:
-        """By their sizes and first bytes, since reading them all would be slow."""
+        """Adds picture files by their sizes and first bytes, since reading them whole would be slow."""
         for path in (each for each in pictures if isinstance(each, Path)):
             with path.open("rb") as file:
                 self._extend("pictures", "files", b"%d:" % path.stat().st_size + file.read(_BYTES_OF_A_PICTURE))
@@ -79,7 +79,10 @@ class Checksums:
 
 
 def _comparable(value: Any) -> Any:
-    """Of an object that is not data, only the type counts: its text may hold its address in memory."""
+    """Converts a value to a form whose repr is the same in every process.
+
+    An object that is not data becomes its type's name, since its repr may hold a memory address.
+    """
     if value is None or type(value) in (str, int, float, bool):
         return value
     if isinstance(value, bytes):

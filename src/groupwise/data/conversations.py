@@ -1,4 +1,4 @@
-"""A stored row as conversations to train on: messages, a prompt and its completion, bare tokens or saved rollouts."""
+"""Reads stored conversations for offline training: messages, a prompt and completion, token ids or saved rollouts."""
 
 import math
 import re
@@ -20,6 +20,8 @@ _DECIMAL_COMMA = re.compile(r"(?<=^0),|(?<=^-0),|,(?!\d{3}\s*$)")
 
 @dataclass(frozen=True, slots=True)
 class Conversation:
+    """A stored conversation as a training example, with its group and its rewards."""
+
     source: str
     example: Example
     group: Hashable
@@ -30,6 +32,7 @@ class Conversation:
 def conversations_in(
     source: str, row: Mapping[str, Any], encode: PromptEncoder, strategy: str | None
 ) -> list[Conversation]:
+    """Returns a row's conversations, masked by `strategy`. Only a line of rollouts.jsonl holds more than one."""
     if "rollouts" in row and "prompt_ids" in row:
         try:
             return _saved_rollouts(source, row, encode.chat, strategy)
@@ -61,7 +64,7 @@ def conversations_in(
 
 
 def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple[Marked, str]:
-    """With the strategy that applies if none is set."""
+    """Tokenizes a row. Also returns the masking strategy that applies if none is set."""
     if (token_ids := _cell(row, "input_ids")) is not None:
         flags, attended = _cell(row, "assistant_mask"), _cell(row, "attention_mask")
         if flags is None and (other := next((name for name in _OTHER_MASKS if find_column(row, name)), None)):
@@ -92,7 +95,7 @@ def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple
 
 
 def _messages(source: str, row: Mapping[str, Any]) -> Sequence | None:
-    """ShareGPT names them `conversations`."""
+    """Returns a row's `messages`, or ShareGPT's `conversations`, or None if it is not a whole chat."""
     if (messages := _cell(row, "messages")) is not None:
         return _checked(source, "messages", messages)
     if _cell(row, "completion") is not None or (messages := _cell(row, "conversations")) is None:
@@ -149,7 +152,7 @@ def _reward(source: str, value: Any) -> float | None:
         return None
     value = TRUTH_WORDS.get(value.strip().lower(), value) if isinstance(value, str) else value
     try:
-        # As spreadsheets write it. A comma before three digits may set off thousands, so it is refused.
+        # Spreadsheets may write a decimal comma. One before three digits may separate thousands, so it is refused.
         reward = float(_DECIMAL_COMMA.sub(".", value.replace("\u2212", "-")) if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):
         reward = math.inf

@@ -1,4 +1,4 @@
-"""The order in which prompts reach the loop. A row is tokenized only when it is drawn."""
+"""The training data loader: shuffles and mixes sources, and can resume. A row is tokenized only when it is drawn."""
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,18 +17,18 @@ from groupwise.types import Prompt
 
 Item = TypeVar("Item")
 
-_TRIED_FOR_A_FIRST = 1000  # rows, before all are taken to be too long
+_TRIED_FOR_A_FIRST = 1000  # rows to try before concluding that every prompt is too long
 _SHUFFLE_BUFFER = 1000
 
 
 @dataclass
 class Place:
-    """How far a source has been used."""
+    """The read position in one source, as stored in a checkpoint."""
 
     read: int = 0  # rows, over all epochs
     taken: int = 0  # of those, the ones that gave a prompt
-    too_long: set[int] = field(default_factory=set)  # the numbers of the others
-    left_out: Sequence[int] = ()  # rows that have no place in the order, as in a run of format 1
+    too_long: set[int] = field(default_factory=set)  # row numbers of those skipped as too long
+    left_out: Sequence[int] = ()  # rows excluded from the order, as in a run of format 1
 
     def state(self) -> dict[str, Any]:
         return {"read": self.read, "taken": self.taken, "too_long": sorted(self.too_long), "left_out": self.left_out}
@@ -39,6 +39,8 @@ class Place:
 
 
 class Draw(NamedTuple):
+    """A prompt drawn from a source, with what is needed to advance that source's position past it."""
+
     reader: "Reader"
     prompt: Prompt
     skipped: list[int]  # the numbers of the rows before it that were too long
@@ -46,7 +48,10 @@ class Draw(NamedTuple):
 
 
 class Feed:
-    """Prompts, epoch after epoch. What is left of an epoch starts the next batch, so no prompt is dropped."""
+    """The stream of training prompts, epoch after epoch.
+
+    An epoch's remainder starts the next batch, so none is lost.
+    """
 
     def __init__(
         self,
@@ -70,7 +75,7 @@ class Feed:
 
     @property
     def size(self) -> int | None:
-        """None with a stream."""
+        """Returns the number of rows in all sources, or None if any source is a stream."""
         sizes = [None if each.size is None else each.size - len(each.place.left_out) for each in self.readers]
         return None if None in sizes else sum(filter(None, sizes))
 
@@ -79,7 +84,7 @@ class Feed:
         return sum(reader.place.taken for reader in self.readers)
 
     def one_pass(self, too_long: list[Prompt]) -> Iterator[Prompt]:
-        """Each row once, in order. Prompts that are too long go to that list."""
+        """Yields each row's prompt once, in order. Prompts that are too long are appended to `too_long` instead."""
         for reader in self.readers:
             for row in reader.one_pass():
                 if reader.fits(prompt := reader.prompt_of(row)):
@@ -88,7 +93,11 @@ class Feed:
                     too_long.append(replace(prompt, images=None))
 
     def next_batch(self, size: int, after: int = 0) -> list[Prompt]:
-        """The same prompts until `consume`, so that an interruption loses none. Fewer only if a stream ran out."""
+        """Returns the next `size` prompts, after the first `after`, without consuming them.
+
+        It returns the same prompts until `consume`, so that an interruption loses none, and fewer only if a stream ran
+        out.
+        """
         try:
             self._waiting.extend(islice(self._draws, max(after + size - len(self._waiting), 0)))
         except BaseException:
@@ -98,6 +107,7 @@ class Feed:
         return [draw.prompt for draw in self._waiting[after : after + size]]
 
     def consume(self, prompts: int) -> None:
+        """Advances the position past the next `prompts` prompts that `next_batch` has drawn."""
         for draw in self._waiting[:prompts]:
             draw.reader.advance(draw)
         del self._waiting[:prompts]
@@ -107,13 +117,13 @@ class Feed:
             self.consume(1)
 
     def replay(self, prompts: int, prompt_of: Callable[["Reader", Row], Prompt | None]) -> Iterator[Draw]:
-        """Takes the first prompts as `prompt_of` makes them. It gives None for a row to skip."""
+        """Consumes and yields the first `prompts` draws, as made by `prompt_of`, which returns None to skip a row."""
         for draw in islice(self._mixed(prompt_of), prompts):
             draw.reader.advance(draw)
             yield draw
 
     def seek(self, position: Mapping[str, Any]) -> None:
-        """Goes to a checkpoint's place, before anything is drawn. Nothing is tokenized."""
+        """Restores a checkpoint's position without tokenizing anything. Call it before the first draw."""
         for reader, state in zip(self.readers, position["sources"], strict=False):
             reader.seek(Place.from_state(state))
 
@@ -123,7 +133,7 @@ class Feed:
 
     @property
     def checksums(self) -> dict[str, str]:
-        """Of the prompts, pictures and columns that the run reads: all of them, or of a stream those taken so far."""
+        """Returns checksums of the data that the run reads, and of its tokenizer. A stream's cover the rows taken."""
         return self._checksums.by_name | self.encode.checksums(is_chat=bool(self.first.messages))
 
     @property
@@ -133,7 +143,10 @@ class Feed:
         return epoch | {"prompts/too_long": sum(len(place.too_long) for place in places)}
 
     def _mixed(self, prompt_of: Callable[["Reader", Row], Prompt | None]) -> Iterator[Draw]:
-        """Always from the source that is furthest behind its share, so that every batch is close to the weights."""
+        """Interleaves the sources.
+
+        It draws from the one furthest behind its share, so each batch follows the weights.
+        """
         taken = {reader: reader.place.taken for reader in self.readers}
         draws = {reader: reader.draws(prompt_of) for reader in self.readers}
         while taken:
@@ -148,7 +161,7 @@ class Feed:
 
 
 class Reader:
-    """One source. Data with a length is checked whole at the start, and a stream as it is read."""
+    """The reader of one source. Data with a length is validated whole at the start, and a stream as it is read."""
 
     def __init__(
         self,
@@ -185,6 +198,7 @@ class Reader:
         return self._limit is None or len(prompt.token_ids) <= self._limit
 
     def fitting(self, row: Row) -> Prompt | None:
+        """Returns the row's prompt, or None if it is too long. It warns the first time."""
         if self.fits(prompt := self.prompt_of(row)):
             return prompt
         if not self._has_warned:
@@ -199,7 +213,7 @@ class Reader:
         return self._first_epoch if self.size is None else map(self.rows.__getitem__, range(self.size))
 
     def draws(self, prompt_of: Callable[["Reader", Row], Prompt | None]) -> Iterator[Draw]:
-        """From its place on."""
+        """Yields this source's prompts from its current position on, skipping rows that are too long."""
         skipped: list[int] = []
         for number, row in self._stream if self.size is None else self._in_order(self.size):
             if number in self.place.too_long or (prompt := prompt_of(self, row)) is None:
@@ -244,7 +258,7 @@ class Reader:
         return ((n, self.rows[n]) for n in epochs(numbers, self._shuffle, self._seed, start=self.place.read))
 
     def _later_epochs(self) -> Iterator[Row]:
-        """None if the stream cannot be read again."""
+        """Yields a stream's rows from the second epoch on, or nothing if it cannot be read again."""
         for epoch in count(1):
             if (first := next(rows := self._epoch_of_the_stream(epoch), None)) is None:
                 return
@@ -261,7 +275,7 @@ class Reader:
 
 
 def epochs(numbers: Sequence[int], shuffle: bool, seed: str, start: int = 0) -> Iterator[int]:
-    """The numbers in a new order for each epoch, without the first `start`."""
+    """Yields `numbers` epoch after epoch, in a new order each time if `shuffle`, skipping the first `start`."""
     first_epoch, start = divmod(start, len(numbers))
     for epoch in count(first_epoch):
         yield from islice(_shuffled(numbers, Random(f"{seed}/order/{epoch}")) if shuffle else numbers, start, None)
@@ -269,7 +283,7 @@ def epochs(numbers: Sequence[int], shuffle: bool, seed: str, start: int = 0) -> 
 
 
 def _shuffled(numbers: Sequence[int], random: Random) -> Iterator[int]:
-    """Fisher and Yates's shuffle, a number at a time. Checkpoints rely on this very order."""
+    """Yields a lazy Fisher-Yates shuffle of `numbers`. Checkpoints depend on this exact order."""
     left = array("q", numbers)
     while left:
         place = random.randrange(len(left))

@@ -1,4 +1,7 @@
-"""A prompt's pictures as the model's inputs. They are large, so they are made only when the prompt is drawn."""
+"""Turns a prompt's pictures into a vision model's inputs.
+
+These are large, so they are made when the prompt is drawn.
+"""
 
 from collections.abc import Collection
 from copy import copy
@@ -19,11 +22,13 @@ _AROUND = "5170382"
 
 @dataclass(frozen=True)
 class ImageEncoder:
+    """A vision-language model's processor, applied to prompts."""
+
     processor: Any
     placeholders: Collection[int]  # the token ids whose embeddings a picture's features replace
 
     def with_images(self, chat: Chat, prompt: Prompt) -> Prompt:
-        """With its placeholders written out, and all else that the processor makes."""
+        """Runs the processor, and returns the prompt with expanded image placeholders and the processor's tensors."""
         text = chat.with_tools(prompt.tools).render(prompt.source, prompt.messages, prompting=True)
         pictures = [opened(prompt.source, picture) for picture in prompt.pictures]
         processor = self.processor
@@ -46,14 +51,14 @@ class ImageEncoder:
         return replace(prompt, token_ids=token_ids, images=Images(key, places, dict(made)))
 
     def marks(self, chat: Chat) -> list[str]:
-        """What stands for a picture in a prompt's text: what the template writes for one, its token, or <image>."""
+        """Returns the strings that stand for a picture in text: the template's own, the image token and <image>."""
         around = [{"type": "text", "text": _AROUND}]
         written = chat.render("A picture", [{"role": "user", "content": [*around, {"type": "image"}, *around]}])
         between = written.partition(_AROUND)[2].rpartition(_AROUND)[0].strip()
         return [str(each) for each in (between, getattr(self.processor, "image_token", None), "<image>") if each]
 
     def check_marks(self, chat: Chat, prompt: Prompt) -> None:
-        """Before the processor runs, the text must have one mark for each picture."""
+        """Checks, before the processor runs, that the prompt has one image token for each picture."""
         mark = getattr(self.processor, "image_token", None)
         if mark and prompt.pictures:
             found = chat.render(prompt.source, prompt.messages, prompting=True).count(str(mark))
@@ -68,7 +73,10 @@ class ImageEncoder:
             raise GroupwiseError(f"{prompt.source} has an image placeholder in its text, and no picture. Remove it.")
 
     def trial(self, chat: Chat) -> Prompt:
-        """For the load-time check. It is not square, so that rows and columns have different positions."""
+        """Returns a prompt with a noise picture, for the start-up check.
+
+        The picture is not square, so that rows and columns have different positions.
+        """
         noise = torch.randint(256, (56 * 168 * 3,), generator=torch.Generator().manual_seed(0), dtype=torch.uint8)
         picture = optional_package("PIL.Image", "vision").frombytes("RGB", (168, 56), noise.numpy().tobytes())
         message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "what is it?"}]}
@@ -76,7 +84,10 @@ class ImageEncoder:
 
 
 class _ReadsEscapes:
-    """A tokenizer for the processor, which calls it with a chat's text once the pictures' tokens are written out."""
+    """A stand-in for the processor's tokenizer that reads escaped special tokens as text.
+
+    The processor calls it with a chat's text once the image placeholders are expanded.
+    """
 
     def __init__(self, chat: Chat) -> None:
         self._chat = chat

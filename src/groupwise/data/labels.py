@@ -1,4 +1,4 @@
-"""Finds a column that tells good conversations from bad ones, and that a supervised run would pass over."""
+"""Detects quality labels: columns that tell good conversations from bad, which supervised training would ignore."""
 
 import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
@@ -25,7 +25,7 @@ Labels = dict[str, Hashable]
 
 
 def labels_in(row: Mapping[str, Any]) -> Labels:
-    """A row's true-or-false values, and those named like a score. A nested one has a dotted name."""
+    """Returns a row's possible labels: booleans, verdicts and values named like a score. Nested names are dotted."""
     return dict(_labels(row, ""))
 
 
@@ -35,7 +35,7 @@ def is_named_like_a_score(name: str) -> bool:
 
 
 def differing(rows: Iterable[Labels]) -> Iterator[str]:
-    """The names under which these rows have different values."""
+    """Yields the names of labels whose values differ between these rows."""
     first: Labels = {}
     return (name for row in rows for name, value in row.items() if first.setdefault(name, value) != value)
 
@@ -57,7 +57,7 @@ def _labels(row: Mapping[str, Any], parent: str) -> Iterator[tuple[str, Hashable
 
 
 def _score(value: Any) -> Hashable:
-    """A number, several numbers, or one word. Longer text is an explanation."""
+    """Parses a score: a number, a list of them, or one word. Longer text is an explanation, and gives None."""
     if isinstance(value, list):
         return tuple(map(_score, value))
     if not isinstance(value, str | int | float):

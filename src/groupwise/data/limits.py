@@ -7,12 +7,13 @@ from groupwise.errors import GroupwiseError
 
 MAX_CHARACTERS = 20_000_000
 MAX_DEPTH = 64
-MAX_DIGITS = 4300  # Python's own, past which it cannot write a number
+MAX_DIGITS = 4300  # Python's limit for converting an int to text
 
 _SMALLEST_TOO_LONG = 10**MAX_DIGITS
 
 
 def check_limits(label: str, row: Mapping[str, Any]) -> None:
+    """Checks that a row is within the limits on size, nesting and digits."""
     level: list[Any] = [row]
     size = 0
     for _ in range(MAX_DEPTH + 1):

@@ -1,4 +1,9 @@
-"""The masking strategies: which tokens of a conversation are trained on."""
+"""Loss masks: which tokens of a conversation are trained on, under the `sft`, `rlhf` and `generic` strategies.
+
+`Marked` holds a conversation's tokens and turn boundaries, and applies a strategy. It is built from a chat or from bare
+token ids. `rollout_example` turns a rollout into a training example, and the public `masked_tokens` returns padded
+tensors for a user's own loop.
+"""
 
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
@@ -21,7 +26,7 @@ STRATEGIES = ("sft", "rlhf", "generic")
 
 @dataclass(frozen=True, slots=True)
 class Marked:
-    """A conversation's tokens, and what is known about them."""
+    """A conversation's tokens, with its prompt length and its assistant spans where they are known."""
 
     source: str
     token_ids: Sequence[int]
@@ -29,7 +34,7 @@ class Marked:
     assistant: Sequence[Span] | None = None
 
     def places(self, strategy: str) -> list[int]:
-        """Never the first, which nothing predicts."""
+        """Returns the token positions that `strategy` trains on. Position 0 is never one, since nothing predicts it."""
         if strategy == "generic":
             return list(range(1, len(self.token_ids)))
         if strategy == "sft":
@@ -48,7 +53,7 @@ class Marked:
 
 
 def marked_history(chat: Chat, source: str, messages: Sequence[Message], boundary: int | None = None) -> Marked:
-    """The prompt is the first `boundary` messages, or else all before the last assistant turn."""
+    """Tokenizes a chat. The prompt is its first `boundary` messages, or else all before the last assistant turn."""
     token_ids, spans = assistant_spans(chat, source, chat.shown(source, messages))
     if boundary is not None and boundary not in spans:
         raise GroupwiseError(
@@ -59,6 +64,7 @@ def marked_history(chat: Chat, source: str, messages: Sequence[Message], boundar
 
 
 def marked_tokens(source: str, token_ids: Sequence[int], prompt_length: int | None, flags: Sequence | None) -> Marked:
+    """Validates bare token ids against their prompt length and assistant mask (`flags`), and combines them."""
     if prompt_length is not None and not (type(prompt_length) is int and 0 <= prompt_length <= len(token_ids)):
         raise GroupwiseError(f"{source}: prompt_length is {prompt_length!r}, and there are {len(token_ids)} tokens.")
     if flags is not None and (len(flags) != len(token_ids) or any(flag not in (0, 1) for flag in flags)):
@@ -68,7 +74,7 @@ def marked_tokens(source: str, token_ids: Sequence[int], prompt_length: int | No
 
 
 def spans_in_prompt(chat: Chat, prompt: Prompt) -> list[Span]:
-    """Of the assistant's turns that the prompt already holds."""
+    """Returns the token spans of the assistant turns that are already in the prompt."""
     if all(message["role"] != "assistant" for message in prompt.messages):
         return []
     if prompt.pictures:
@@ -96,7 +102,10 @@ def rollout_example(
     in_prompt: Sequence[Span] = (),
     images: Images | None = None,
 ) -> Example:
-    """Without a strategy, exactly the tokens that the policy wrote. Never a picture's placeholders."""
+    """Builds the training example of a rollout.
+
+    Without a strategy, it trains on exactly the tokens that the policy wrote. Image placeholders are never trained on.
+    """
     offset, token_ids = len(prompt_ids), (*prompt_ids, *rollout.token_ids)
     written = [(offset + start, offset + stop) for start, stop in rollout.written]
     marked = Marked("", token_ids, written[0][0], [*in_prompt, *written] if strategy else written)
@@ -118,7 +127,10 @@ def rollout_example(
 
 
 class MaskedTokens(NamedTuple):
-    """Each is (rows, longest row), over prompt and completion. `mask[b, t]` is about the token `input_ids[b, t]`."""
+    """A padded batch and its loss mask, each (rows, longest row) over prompt and completion.
+
+    `mask[b, t]` says whether the token `input_ids[b, t]` is trained on. It is not shifted.
+    """
 
     input_ids: Tensor
     attention_mask: Tensor
@@ -137,15 +149,22 @@ def masked_tokens(
     tools: Sequence[Mapping[str, Any]] = (),
     split_special_tokens: bool = True,
 ) -> MaskedTokens:
-    """The tokens that `strategy` trains on: 'sft', 'rlhf' or 'generic'.
+    """Returns a batch's token ids with the loss mask of a masking strategy.
 
     Args:
         inputs: rows of token ids, or chat histories. Ragged rows are padded on the right.
+        strategy: 'sft' trains on all that follows the prompt, 'rlhf' on every assistant turn, and 'generic' on every
+            attended token. A row's first token is never trained on.
         tokenizer: renders histories, with `chat_template_kwargs` and the JSON schemas of `tools`.
-        split_special_tokens: keeps a special token's text as text, except in the assistant's messages.
-        prompt_length: one number, or one for each row: of attended tokens, or of a history's messages.
+        prompt_length: one number, or one for each row. It counts attended tokens, or a history's messages. With 'sft',
+            token ids need it, and a history's default is all before its last assistant turn.
         attention_mask: for token ids that are already padded, on either side.
-        assistant_mask: for token ids: 1 on the assistant's.
+        assistant_mask: for token ids, 1 on the assistant's tokens. 'rlhf' needs it.
+        split_special_tokens: keeps a special token's text as text, except in the assistant's messages.
+
+    Returns:
+        A named tuple of `input_ids`, `attention_mask` and `mask`, each (rows, longest row). `mask[b, t]` says whether
+        the token `input_ids[b, t]` is trained on.
     """
     strategy, rows = one_of(STRATEGIES)("masking strategy", strategy), _listed(inputs)
     histories = isinstance(rows, list) and bool(rows) and all(map(is_chat, rows))

@@ -1,4 +1,4 @@
-"""A row's pictures: finding them in its columns and messages, and opening them."""
+"""Finds a row's pictures in its columns and messages, and opens them."""
 
 import os
 import re
@@ -20,6 +20,7 @@ _MAX_PIXELS = 80_000_000
 
 
 def in_columns(source: str, row: Mapping[str, Any]) -> list[Any]:
+    """Returns the pictures in a row's `image` or `images` column."""
     found = [_listed(row[column]) for name in PICTURE_COLUMNS if (column := find_column(row, name)) is not None]
     if len(filled := [pictures for pictures in found if pictures]) > 1:
         raise GroupwiseError(f"{source} has pictures in both 'image' and 'images'. Keep one column.")
@@ -27,19 +28,19 @@ def in_columns(source: str, row: Mapping[str, Any]) -> list[Any]:
 
 
 def in_parts(messages: Sequence[Message]) -> list[Any]:
-    """What each image part holds: a picture, or None if it only marks a place."""
+    """Returns the picture that each image part of the messages holds, or None for a part that is only a placeholder."""
     return [_held(part) for message in messages for part in _parts(message) if part["type"] in IMAGE_TYPES]
 
 
 def looks_like_one(value: Any) -> bool:
-    """A column named image may as well name a container."""
+    """Returns whether a value looks like a picture. A column named `image` may instead name a container image."""
     if isinstance(value, str | os.PathLike):
         return os.fspath(value).lower().endswith(_SUFFIXES)
     return hasattr(value, "getpixel") or isinstance(value, bytes) or (isinstance(value, Mapping) and "bytes" in value)
 
 
 def unseen_columns(row: Mapping[str, Any], *, by_a_vision_model: bool) -> list[str]:
-    """Those that seem to hold a picture which the model is not shown."""
+    """Returns the columns that seem to hold a picture which the model would not be shown."""
     named = [column for name in PICTURE_COLUMNS if (column := find_column(row, name)) is not None]
     if by_a_vision_model and named:
         return []
@@ -56,7 +57,7 @@ def unseen_columns(row: Mapping[str, Any], *, by_a_vision_model: bool) -> list[s
 
 
 def with_marks_as_parts(messages: Sequence[Message], marks: Sequence[str]) -> list[Message]:
-    """With an image part in place of each mark in the text, such as <image>."""
+    """Replaces each marker in the messages' text, such as <image>, with an image part."""
     pattern = re.compile("|".join(map(re.escape, marks)))
 
     def split(part: Mapping[str, Any]) -> list[Any]:
@@ -76,7 +77,7 @@ def with_marks_as_parts(messages: Sequence[Message], marks: Sequence[str]) -> li
 
 
 def placed(source: str, messages: Sequence[Message], listed: Sequence[Any]) -> tuple[list[Message], list[Any]]:
-    """The messages with a bare image part for each picture, and the pictures in that order."""
+    """Returns the messages with an empty image part for each picture, and the pictures in that order."""
     if not (held := in_parts(messages)):
         first = next((number for number, message in enumerate(messages) if message["role"] == "user"), None)
         if first is None:
@@ -94,7 +95,10 @@ def placed(source: str, messages: Sequence[Message], listed: Sequence[Any]) -> t
 
 
 def located(source: str, picture: Any, folder: Path) -> Any:
-    """A path, bytes or a PIL image. A relative path is tried in `folder`, then in the working directory."""
+    """Resolves a picture to a path, bytes or a PIL image.
+
+    A relative path is tried in `folder`, then in the working directory.
+    """
     if isinstance(picture, Mapping):  # as the datasets library stores one
         picture = picture.get("bytes") or picture.get("path")
     if not isinstance(picture, str | os.PathLike):
@@ -111,14 +115,14 @@ def located(source: str, picture: Any, folder: Path) -> Any:
 
 
 def check_header(source: str, picture: Any) -> None:
-    """Refuses most of what `opened` would, without decoding it."""
+    """Checks a picture without decoding it. This catches most of what `opened` would refuse."""
     with _undecoded(source, picture) as image:
         if image is not picture:
             image.verify()
 
 
 def opened(source: str, picture: Any) -> Any:
-    """Upright, in RGB, and on white where it is transparent."""
+    """Decodes a picture to an upright RGB image, with transparent areas on white."""
     image_module, operations = (optional_package(f"PIL.{name}", "vision") for name in ("Image", "ImageOps"))
     with _undecoded(source, picture) as stored:
         image = operations.exif_transpose(stored)

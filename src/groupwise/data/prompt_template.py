@@ -1,4 +1,4 @@
-"""A prompt made from a row's columns."""
+"""Fills in `prompt_template`, which builds a prompt from a row's columns."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -21,7 +21,7 @@ def columns_in(template: str) -> list[str]:
 
 
 def filled(template: str, source: str, row: Mapping[str, Any], escaped: Callable[[str], str]) -> str:
-    """The template's own special tokens stay tokens in a chat, and the columns' are `escaped`."""
+    """Fills the template from a row. In a chat its own special tokens stay tokens, and the columns' are `escaped`."""
     values = {name: _text(name, source, row) for name in columns_in(template)}
     if not any(value.strip() for value in values.values()):
         raise GroupwiseError(f"{source} has nothing in {', '.join(map(repr, values))}, so it asks nothing. Remove it.")
@@ -48,5 +48,5 @@ def _text(name: str, source: str, row: Mapping[str, Any]) -> str:
 
 
 def with_dotted_names_as_text(template: str) -> str:
-    """The template that means what this one did before a dotted name was a field."""
+    """Escapes a template's dotted names, such as {a.b}, to keep their meaning from before they named nested fields."""
     return _FIELD.sub(lambda match: f"{{{match[0]}}}" if "." in (match["column"] or "") else match[0], template)

@@ -1,4 +1,4 @@
-"""A row becomes a prompt: its text or chat is rendered and tokenized once, for sampler and trainer alike."""
+"""Turns a row into a `Prompt`. Its text or chat is rendered and tokenized once, for sampler and trainer alike."""
 
 import re
 import string
@@ -25,6 +25,8 @@ _NEEDS_VISION = "Reading one takes a vision-language model, with its processor a
 
 @dataclass(frozen=True)
 class PromptEncoder:
+    """The tokenizer and prompt settings with which rows become prompts. Call it with a row."""
+
     tokenizer: PreTrainedTokenizerBase
     prompt_column: str = "prompt"
     system_prompt: str | None = None
@@ -32,7 +34,7 @@ class PromptEncoder:
     chat_template_kwargs: Mapping[str, Any] | None = None
     prompt_template: str | None = None
     tools: Sequence[Mapping[str, Any]] = ()
-    prompt_optional: bool = False  # an environment may give it
+    prompt_optional: bool = False  # an environment may supply the prompt
     image_encoder: ImageEncoder | None = None  # for a vision-language model
     is_read: Callable[[str], bool] = frozenset().__contains__  # whether a reward or environment names a column
     split_special_tokens: bool = True
@@ -44,18 +46,21 @@ class PromptEncoder:
 
     @property
     def columns(self) -> list[str]:
-        """Those that a row must have."""
+        """Returns the columns that every row must have."""
         if self.prompt_template is not None:
             return columns_in(self.prompt_template)
         return [] if self.prompt_optional else [self.prompt_column]
 
     @property
     def fields(self) -> list[str]:
-        """Those of which the prompt is made."""
+        """Returns the columns that the prompt is built from, even where they are optional."""
         return self.columns or [self.prompt_column]
 
     def checksums(self, *, is_chat: bool) -> dict[str, str]:
-        """Of how text becomes tokens. Not of a prompt's own, since a template may write today's date."""
+        """Returns checksums of the tokenizer and the chat template.
+
+        The prompts' own tokens are not used, since a template may write today's date.
+        """
         sums = {"tokenizer": digest([len(self.tokenizer), self.tokenizer.encode(string.printable)])}
         return sums | ({"chat template": digest(self.tokenizer.chat_template)} if is_chat else {})
 
@@ -63,7 +68,7 @@ class PromptEncoder:
         return replace(self, split_special_tokens=False)
 
     def pictures_of(self, source: str, row: Mapping[str, Any], folder: Path = Path()) -> list[Any]:
-        """Checks a row's messages, tools and pictures, but tokenizes and decodes nothing."""
+        """Checks a row's messages, tools and pictures, and returns the pictures. Nothing is tokenized or decoded."""
         content, listed = self.content(source, row)[1], self.listed_pictures(source, row)
         self.tools_of(source, row, content)
         messages = [] if self.is_plain(content) else self.messages(source, content)
@@ -73,7 +78,7 @@ class PromptEncoder:
         return shown
 
     def __call__(self, source: str, row: Mapping[str, Any], folder: Path = Path()) -> Prompt:
-        """Pictures are looked for in `folder`, and checked. `with_images` then completes a prompt that has any."""
+        """Encodes a row. Its pictures are looked for in `folder` and checked; `with_images` then processes them."""
         column, content = self.content(source, row)
         columns, listed = {name: row[name] for name in row if name != column}, self.listed_pictures(source, row)
         tools = self.tools_of(source, row, content)
@@ -102,7 +107,7 @@ class PromptEncoder:
     def with_pictures(
         self, source: str, messages: list[Message], listed: Sequence[Any], folder: Path
     ) -> tuple[list[Message], list[Any]]:
-        """The messages with a part for each picture, and the pictures, which have been found but not opened."""
+        """Returns the messages with a part for each picture, and the pictures, located but not opened."""
         if not listed and not pictures.in_parts(messages):
             return messages, []
         if self.image_encoder is None:
@@ -112,7 +117,7 @@ class PromptEncoder:
         return messages, [pictures.located(source, picture, folder) for picture in shown]
 
     def tools_of(self, source: str, row: Mapping[str, Any], content: Any) -> tuple[Mapping[str, Any], ...]:
-        """The schemas that a row lists, unless its prompt is text that shows them already."""
+        """Returns the tool schemas that a row lists, unless its prompt is plain text that already names them."""
         if not self.reads_tools or "tools" in self.columns or not (tools := tools_in(source, row)):
             return ()
         names = [tool["function"]["name"] for tool in tools]
@@ -143,7 +148,7 @@ class PromptEncoder:
                 )
 
     def content(self, source: str, row: Mapping[str, Any]) -> tuple[str | None, str | list[Message]]:
-        """The prompt, and the column that it takes the place of."""
+        """Returns the name of the row's prompt column, if it has one, and the prompt's text or messages."""
         column = find_column(row, self.prompt_column)
         if self.prompt_template is not None:
             content = filled(self.prompt_template, source, row, self.chat.special.escaped)
@@ -164,7 +169,10 @@ class PromptEncoder:
         return column, read
 
     def is_plain(self, content: str | Sequence[Message]) -> bool:
-        """Never for a vision model, whose rows are chats whether they have a picture or not."""
+        """Returns whether a prompt is tokenized without the chat template.
+
+        A vision model's never is: its rows are chats whether they have a picture or not.
+        """
         return isinstance(content, str) and not (self.use_chat_template or self.system_prompt or self.image_encoder)
 
     def plain(self, source: str, text: str) -> list[int]:
@@ -177,7 +185,7 @@ class PromptEncoder:
         return [bos, *token_ids] if self._adds_bos and token_ids[:1] != [bos] else token_ids
 
     def messages(self, source: str, content: str | Sequence[Message]) -> list[Message]:
-        """With the system prompt."""
+        """Returns the content as normalised messages, after the system prompt if one is set."""
         messages = tidied(source, [{"role": "user", "content": content}] if isinstance(content, str) else content)
         if self.system_prompt is None:
             return messages
@@ -195,6 +203,6 @@ class PromptEncoder:
 
 
 def _asked_in(conversation: list[Message], row: Mapping[str, Any]) -> list[Message]:
-    """The prompt of a ShareGPT row, whose last message is a whole answer and not the start of one."""
+    """Returns the prompt of a ShareGPT row. A final assistant message is a whole answer, not a prefill, so it goes."""
     is_answered = len(conversation) > 1 and conversation[-1]["role"] == "assistant"
     return with_system_column(conversation[:-1] if is_answered else conversation, row)

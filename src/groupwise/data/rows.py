@@ -1,4 +1,4 @@
-"""A source's rows, each with a label that says where it came from. They are read in order, or by number."""
+"""Reads a source's rows, in order or by index, each with a label that says where it came from."""
 
 import os
 from array import array
@@ -22,17 +22,19 @@ from groupwise.data.limits import check_limits
 from groupwise.data.source import Source
 from groupwise.errors import CannotWrite, GroupwiseError, quoted
 
-_ROWS_WITH_PICTURES = 16  # that are decoded at a time
+_ROWS_WITH_PICTURES = 16  # rows read at a time, where reading may decode pictures
 
 
 class Row(NamedTuple):
+    """One row of data, with its origin."""
+
     label: str  # for messages: "train.jsonl, line 3"
     cells: Mapping[str, Any]
-    folder: Path = Path()  # in which its pictures are looked for
+    folder: Path = Path()  # where its pictures are looked for
 
 
 class Chunk(NamedTuple):
-    """Rows that follow each other. Labels are made only on demand, since that takes as long as reading a row."""
+    """Consecutive rows. Their labels are made on demand, since making one takes as long as reading a row."""
 
     cells: list[Mapping[str, Any]]
     label: Callable[[int], str]
@@ -47,7 +49,7 @@ def is_stream(data: Any) -> bool:
 
 
 class Rows:
-    """`data` is the source, opened. A table's header is found by the `wanted` columns."""
+    """The rows of a source. `data` is `source.opened()`, and the `wanted` columns identify a table's header."""
 
     def __init__(self, source: Source, data: Any, wanted: Sequence[str] = ("prompt",), name: str = "data") -> None:
         self._source, self._name = source, str(source) if source.split else name
@@ -61,7 +63,7 @@ class Rows:
         return (chunk.row(place) for chunk in self.chunks() for place in range(len(chunk.cells)))
 
     def chunks(self, *, keep: bool = False) -> Iterator[Chunk]:
-        """All the rows of data that has a length. With `keep`, they can afterwards be had by number."""
+        """Yields all rows of data that has a length, in chunks. With `keep`, they can be indexed afterwards."""
         if isinstance(self._data, str | os.PathLike):
             self._kept = _KeptBlocks() if keep else None
             for block, rows in read_files(self._data, self._wanted, self._source.encoding):
@@ -97,13 +99,16 @@ class Rows:
 
 
 class _KeptBlocks:
-    """Arrow blocks in a temporary file, so that they take no memory, and an edit cannot change a run under way."""
+    """A copy of a source's Arrow blocks in a temporary file.
+
+    The rows then take no memory, and editing the data file cannot change a run in progress.
+    """
 
     def __init__(self) -> None:
         with _explained():
             self._file = TemporaryFile(prefix="groupwise-rows-")  # noqa: SIM115 - it is closed with this object
         finalize(self, self._file.close)
-        self._blocks: list[tuple[Block, int, int]] = []  # without its rows, and where those lie in the file
+        self._blocks: list[tuple[Block, int, int]] = []  # (block without its rows, offset, size in bytes)
         self._firsts = [0]
 
     def add(self, block: Block) -> None:
@@ -151,7 +156,7 @@ def _iterable(data: Any, wanted: Sequence[str]) -> Any:
 
 
 def _is_indexed(data: Any) -> bool:
-    """A stream that knows its length may refuse an index."""
+    """Returns whether rows can be fetched by index. An `IterableDataset` may have a length and still refuse one."""
     return hasattr(data, "__getitem__") and not any(kind.__name__ == "IterableDataset" for kind in type(data).__mro__)
 
 
@@ -170,7 +175,7 @@ def _row_of(data: Any, number: int) -> Any:
 
 
 def _records(frame: Any) -> list[dict[str, Any]]:
-    """A DataFrame's rows, with lists where read_parquet has made arrays of objects."""
+    """Returns a DataFrame's rows as dicts, with lists where read_parquet has made object arrays."""
     columns = [frame.iloc[:, place] for place in range(frame.shape[1])]
     cells = [
         list(map(as_lists, each.tolist())) if each.dtype == object else each.to_numpy(object).tolist()

@@ -1,7 +1,7 @@
-"""Checks every row of a source at the start of a run, without tokenizing them all.
+"""Validates every row of a source at the start of a run, without tokenizing them all.
 
-The first rows are made into prompts, and so is each row of a new kind: with other columns, types or roles, or with text
-that is empty, too long or not valid Unicode. A row like one that has passed needs no more than that comparison.
+The first rows are encoded as prompts, and so is each row of a new kind: one with other columns, types or roles, or with
+text that is empty, too long or not valid Unicode. A row of a kind that has passed is not encoded.
 """
 
 import gc
@@ -26,18 +26,20 @@ _INTRICATE = "parts or calls"  # the kind of a message that is more than text
 
 
 class Checks(Protocol):
-    """What the rest of the run asks of its data."""
+    """The checks that the rest of the run, such as its rewards, makes on the data."""
 
     def check_prompt(self, prompt: Prompt) -> None: ...
 
     def check_rows(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
-        """Many at once, which have the same columns."""
+        """Checks many rows at once. They all have the same columns."""
 
     def reads(self, column: str) -> bool: ...
 
 
 @dataclass
 class Scan:
+    """One validating pass over a source, which also counts its rows and updates the checksums."""
+
     encode: PromptEncoder
     checks: Checks
     checksums: Checksums
@@ -49,7 +51,7 @@ class Scan:
 
     def run(self, chunks: Iterable[Chunk]) -> None:
         was_collecting = gc.isenabled()
-        gc.disable()  # so many new rows would have it walk all of torch's objects again and again
+        gc.disable()  # so many new rows would make the collector walk all of torch's objects again and again
         try:
             for chunk in chunks:
                 self._add(chunk)
@@ -81,7 +83,7 @@ class Scan:
         self.checks.check_rows([chunk.cells[place] for place in places], lambda number: chunk.label(places[number]))
 
     def _sort_out(self, columns: tuple, rows: list[Any], places: list[int], new: set[int], intricate: set[int]) -> None:
-        """Adds the places of the rows that are of a new kind, and of those that must each be looked into."""
+        """Adds the indices of rows of a new kind to `new`, and of rows that each need a closer check to `intricate`."""
         of_prompts = [_kinds(cells_of(rows, name)) for name in self.encode.fields]
         types = [map(type, map(itemgetter(column), rows)) for column in columns]
         kinds = list(zip(*of_prompts, *types, strict=True))
@@ -96,7 +98,7 @@ class Scan:
 
 
 def _kinds(values: list[Any]) -> list[Hashable]:
-    """`_kind` of each. The usual columns, of good text or of chats of good text, are seen to be so all at once."""
+    """Returns `_kind` of each value, with fast paths for a column of valid text or of valid text-only chats."""
     if _is_all_text(values):
         return ["text"] * len(values)
     if set(map(type, values)) == {list} and set(map(type, messages := list(chain(*values)))) == {dict}:
@@ -115,7 +117,7 @@ def _is_all_text(values: list[Any]) -> bool:
 
 
 def _kind(value: Any) -> Hashable:
-    """Of a prompt, or of a part of one. Two values of one kind are both refused, or neither is."""
+    """Classifies a prompt, or a part of one, so that values of one kind are all refused or all accepted."""
     if isinstance(value, str):
         if not value or value.isspace():
             return "empty"

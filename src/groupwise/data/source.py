@@ -1,4 +1,4 @@
-"""`Source`: data with more to say about it than where it is."""
+"""`Source`: a dataset with its loading options and its weight in a mixture."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -15,16 +15,17 @@ from groupwise.types import MISSING, find_column, find_field
 
 @dataclass(frozen=True)
 class Source:
-    """Pass one as data, or a list of them to mix.
+    """A dataset with its loading options. Pass one as a trainer's data, or a list of them to mix.
 
     Args:
-        data: a file, a folder or pattern of files, rows, or with `split` the id of a dataset on the Hugging Face hub.
-        weight: its share of the prompts, relative to the other sources'.
+        data: a file, a folder or glob of files, rows, or (with `split`) the id of a dataset on the Hugging Face hub.
+        weight: its share of the prompts, relative to the other sources' weights.
+        split: the hub dataset's split, such as "train".
         name: the hub dataset's configuration.
-        streaming: reads the hub dataset as training goes.
-        rename: from its column names to those that the prompt and the rewards use. A dotted name, such as
+        streaming: streams the hub dataset during training instead of downloading it first.
+        rename: maps its column names to those that the prompt and the rewards use. A dotted name, such as
             reward_model.ground_truth, copies a nested field into a column.
-        encoding: of a text file that is not in UTF-8.
+        encoding: the encoding of a text file that is not UTF-8.
     """
 
     data: Any
@@ -50,6 +51,7 @@ class Source:
 
     @property
     def is_named(self) -> bool:
+        """Returns whether `data` is a path or a hub id, and not the rows themselves."""
         return isinstance(self.data, str | os.PathLike)
 
     def __str__(self) -> str:
@@ -57,7 +59,7 @@ class Source:
         return label + "".join(f":{part}" for part in (self.name, self.split) if part)
 
     def opened(self) -> Any:
-        """A file's path, or rows."""
+        """Returns the hub dataset, loaded, if `split` is set, and otherwise `data` as given: a path or rows."""
         if self.split is None:
             return self.data
         datasets = optional_package("datasets", "datasets")
@@ -67,9 +69,11 @@ class Source:
             raise GroupwiseError(f"Cannot load the dataset {self}: {' '.join(str(error).split())[:400]}") from error
 
     def original(self, column: str) -> str:
+        """Returns the name that `column` has in the data, before `rename`."""
         return next((old for old, new in (self.rename or {}).items() if new == column), column)
 
     def renamed(self, rows: list[Mapping[str, Any]], label: Callable[[int], str]) -> list[Mapping[str, Any]]:
+        """Returns the rows with `rename` applied. `label(index)` names a row in error messages."""
         plans: dict[tuple, tuple[list[str], dict[str, str]]] = {}
         renamed: list[Mapping[str, Any]] = []
         for place, row in enumerate(rows):
@@ -88,7 +92,7 @@ class Source:
         return renamed
 
     def _plan(self, label: str, row: Mapping[str, Any]) -> tuple[list[str], dict[str, str]]:
-        """The new name of each column, and what is to be looked for inside them."""
+        """Returns the new name of each of the row's columns, and the renames that refer to nested fields."""
         rename = self.rename or {}
         whole = {find_column(row, old): new for old, new in rename.items()}
         nested = {old: new for old, new in rename.items() if find_column(row, old) is None}
@@ -108,6 +112,7 @@ class Source:
 
 
 def sources_of(data: Any) -> list[Source]:
+    """Normalises a trainer's `data` argument to a list of sources."""
     if isinstance(data, list | tuple) and any(isinstance(each, Source) for each in data):
         return [each if isinstance(each, Source) else Source(each) for each in data]
     if isinstance(data, list | tuple) and data and all(_is_file(each) for each in data):

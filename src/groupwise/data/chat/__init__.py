@@ -1,1 +1,1 @@
-"""Chats to tokens and back, through the tokenizer's own chat template."""
+"""Converts chats to tokens and back, through the tokenizer's own chat template."""

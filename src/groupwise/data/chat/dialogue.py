@@ -1,4 +1,7 @@
-"""An episode in the model's own chat format. Only what others add is encoded, never what the policy wrote."""
+"""Writes a multi-turn episode in the model's own chat format.
+
+Only what tools and the environment add is tokenized. What the policy wrote is never tokenized again.
+"""
 
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -11,11 +14,13 @@ from groupwise.data.image_inputs import ImageEncoder
 from groupwise.errors import GroupwiseError
 from groupwise.types import Message, Prompt
 
-_CHARACTERS_A_TOKEN = 8  # twice what is usual
-_TOKENS_AT_A_CUT = 64  # that cutting a text short may add to its last word
+_CHARACTERS_A_TOKEN = 8  # twice the usual ratio
+_TOKENS_AT_A_CUT = 64  # extra tokens that cutting a text in mid-word may produce
 
 
 class ChatDialogue:
+    """The `Dialogue` of a chat template: it opens an episode, parses each turn and tokenizes the replies."""
+
     def __init__(self, chat: Chat, image_encoder: ImageEncoder | None = None) -> None:
         self._chat, self._image_encoder = chat, image_encoder
         parses_itself = (
@@ -24,6 +29,7 @@ class ChatDialogue:
         self._reader = call_reader(chat) if chat.tools and not parses_itself else None
 
     def opened(self, prompt: Prompt, observation: str | None) -> Prompt:
+        """Returns the prompt with the environment's first observation added to it as user text."""
         if not observation:
             if not prompt.token_ids:
                 raise GroupwiseError(
@@ -44,6 +50,7 @@ class ChatDialogue:
         return replace(seen, images=prompt.images) if seen.images == prompt.images else seen  # one copy for the group
 
     def read(self, prompt: Prompt, before: Sequence[int], turn: Sequence[int], text: str) -> tuple[Message, bool]:
+        """Parses a turn into an assistant message. Also returns whether it holds a malformed tool call."""
         plain = {"role": "assistant", "content": text}
         if not self._chat.tools:
             return plain, False
@@ -65,6 +72,7 @@ class ChatDialogue:
         stop_ids: Collection[int],
         most: int,
     ) -> list[int] | None:
+        """Returns the tokens from the end of `turn` to the start of the next, or None if there are `most` or more."""
         history = prompt.messages[:-1] if prompt.messages[-1]["role"] == "assistant" else prompt.messages
         tail = tail_of(self._chat, prompt.source, [*history, turn, *replies], len(history), stop_ids, prompting=True)
         if self._is_far_longer(prompt.source, tail.text, most):
@@ -75,7 +83,10 @@ class ChatDialogue:
         return None if len(token_ids) - bool(closed) >= most else token_ids[1:] if closed else token_ids
 
     def _is_far_longer(self, source: str, text: str, tokens: int) -> bool:
-        """Told from ever longer starts of the text, so that the work follows `tokens` and not the text's length."""
+        """Returns whether `text` has far more than `tokens` tokens.
+
+        It tokenizes ever longer prefixes, so that the cost depends on `tokens` and not on the text's length.
+        """
         size = _CHARACTERS_A_TOKEN * (tokens + _TOKENS_AT_A_CUT)
         while size < min(len(text), MAX_CHARACTERS):
             if len(self._chat.encode(source, _valid(text[:size]))["input_ids"]) > tokens + _TOKENS_AT_A_CUT:
@@ -88,12 +99,12 @@ class ChatDialogue:
         if self._reader is None:
             message = self._chat.tokenizer.parse_response(list(turn), prefix=list(before), tools=tools)
             return message.get("content") or "", [checked(call["function"]) for call in message.get("tool_calls") or ()]
-        # A call that the model only thinks about is not made.
+        # A tool call inside the model's reasoning is not executed.
         thought, closing, rest = text.rpartition("</think>")
         said, calls = self._reader(rest.partition("<think>")[0], tools)
         return thought + closing + said, calls
 
 
 def _valid(text: str) -> str:
-    """A lone surrogate, as JSON or a file name can hold, would stop the tokenizer."""
+    """Replaces lone surrogates, which JSON or a file name can hold and which make the tokenizer raise."""
     return text.encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Chats as people save them, in the one shape that chat templates expect."""
+"""Normalises chat messages (OpenAI, ShareGPT, Parquet) to the format that chat templates expect."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -23,7 +23,7 @@ _KEYS = {"role": "role", "from": "role", "content": "content", "value": "content
 
 
 def as_lists(value: Any, depth: int = MAX_DEPTH) -> Any:
-    """With lists in place of the arrays of objects that pandas makes of a Parquet file's lists."""
+    """Replaces the object arrays that pandas makes of a Parquet file's lists with Python lists."""
     if type(value) is ndarray and value.dtype == object and depth:
         return [as_lists(item, depth - 1) for item in value]
     if type(value) is dict and ndarray in map(type, value.values()) and depth:
@@ -32,7 +32,7 @@ def as_lists(value: Any, depth: int = MAX_DEPTH) -> Any:
 
 
 def as_chat(value: Any) -> list[Message] | None:
-    """A chat with `role` and `content` in each message, and the usual names for the roles. None if it is no chat."""
+    """Returns `value` as messages with `role` and `content` keys and standard roles, or None if it is not a chat."""
     value = as_lists(value)
     if not isinstance(value, list | tuple) or not value or not all(isinstance(each, Mapping) for each in value):
         return None
@@ -45,7 +45,10 @@ def is_chat(content: Any) -> bool:
 
 
 def tidied(source: str, messages: Sequence[Message]) -> list[Message]:
-    """OpenAI's logs hold arguments as JSON text, and Parquet gives every message every key."""
+    """Returns the messages in the form that chat templates take, with tool calls parsed and null keys dropped.
+
+    OpenAI's logs hold a call's arguments as JSON text, and Parquet gives every message every key.
+    """
     tidy: list[Message] = []
     for given in map(_standard, as_lists(messages)):
         message = {key: value for key, value in given.items() if value is not None and not _is_empty_list(value)}
@@ -60,14 +63,14 @@ def tidied(source: str, messages: Sequence[Message]) -> list[Message]:
 
 
 def with_system_column(messages: Sequence[Message], row: Mapping[str, Any]) -> list[Message]:
-    """ShareGPT may keep the system's message in a column of its own."""
+    """Prepends the row's `system` column, as ShareGPT may have, unless the chat starts with a system message."""
     system = row.get(find_column(row, "system") or "system")
     is_apart = isinstance(system, str) and system.strip() and messages[0]["role"] != "system"
     return [{"role": "system", "content": system}, *messages] if is_apart else list(messages)
 
 
 def tools_in(source: str, row: Mapping[str, Any]) -> tuple[Mapping[str, Any], ...]:
-    """The JSON schemas in a row's `tools` column. Words or names there are no schemas, and give none."""
+    """Returns the JSON schemas in a row's `tools` column, or none if it holds only prose or tool names."""
     cell = as_lists(row.get(find_column(row, "tools") or "tools"))
     tools = _parsed(cell)
     tools = list(map(_parsed, tools)) if isinstance(tools, list | tuple) else [tools]
@@ -80,7 +83,7 @@ def tools_in(source: str, row: Mapping[str, Any]) -> tuple[Mapping[str, Any], ..
 
 
 def joined(*contents: Any) -> Any:
-    """Messages' contents as one, with an empty line between them."""
+    """Joins several messages' contents into one, with an empty line between them."""
     if all(isinstance(content, str) for content in contents):
         return "\n\n".join(contents)
     spaced = [each for content in contents for each in ("\n\n", content)][1:]
@@ -88,7 +91,7 @@ def joined(*contents: Any) -> Any:
 
 
 def _text(source: str, content: Any) -> Any:
-    """Only content with an image stays in parts."""
+    """Flattens a message's content parts to a string. Content with an image stays a list of parts."""
     if isinstance(content, str):
         return content
     for part in content:
@@ -130,7 +133,7 @@ def _is_empty_list(value: Any) -> bool:
 
 
 def _parsed(value: Any) -> Any:
-    """What JSON text spells, or else the value itself."""
+    """Parses JSON text, and returns any other value unchanged."""
     with suppress(ValueError, TypeError, RecursionError):
         return json.loads(value)
     return value
@@ -142,7 +145,7 @@ def _schema(function: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Parquet gives each schema the keys of all the others, set to null."""
+    """Drops null keys at any depth. Parquet gives each schema the keys of all the others, set to null."""
     if isinstance(value := as_lists(value), Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

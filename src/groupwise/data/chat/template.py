@@ -1,4 +1,4 @@
-"""A tokenizer's chat template, with tools spelled out in plain messages where it has no words for them."""
+"""Wraps a tokenizer's chat template. If the template has no tool support, tools are written as plain messages."""
 
 import json
 import re
@@ -43,17 +43,19 @@ _HOW_TO_CALL = 'To call one, write <tool_call>{"name": ..., "arguments": {...}}<
 
 @dataclass(frozen=True)
 class Chat:
+    """A tokenizer's chat template and its settings. What the template supports is found by rendering probe chats."""
+
     tokenizer: PreTrainedTokenizerBase
     template_kwargs: Mapping[str, Any] | None = None
-    tools: Sequence[Mapping[str, Any]] = ()  # their schemas
-    split_special_tokens: bool = True  # their text stays text, except in the assistant's messages
+    tools: Sequence[Mapping[str, Any]] = ()  # JSON schemas
+    split_special_tokens: bool = True  # a special token's text stays text, except in the assistant's messages
 
     @cached_property
     def special(self) -> SpecialTokens:
         return SpecialTokens(self.tokenizer, split=self.split_special_tokens)
 
     def with_tools(self, tools: Sequence[Mapping[str, Any]]) -> "Chat":
-        """With a row's own tools, if it lists any. What has been found out about the template is shared."""
+        """Returns this chat with a row's own tools, if there are any. The copy shares the cached probe results."""
         if not tools:
             return self
         chat = replace(self, tools=tools)
@@ -62,7 +64,10 @@ class Chat:
         return chat
 
     def shown(self, source: str, messages: Sequence[Message]) -> list[Message]:
-        """The messages, of which the template leaves none out. A developer's may become the system's."""
+        """Returns the messages as the model will see them, and raises if the template would drop one.
+
+        The `developer` role becomes `system` if the template does not know it.
+        """
         as_system = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
         messages = messages if self._knows_developers else as_system
         if (place := self._first_dropped(source, messages)) is not None:
@@ -73,7 +78,11 @@ class Chat:
         return list(messages)
 
     def render(self, source: str, messages: Sequence[Message], *, prompting: bool = False) -> str:
-        """`prompting` ends the text where the model goes on: in a last assistant message, or else in a new one."""
+        """Renders the messages to text, with special tokens in untrusted text escaped.
+
+        With `prompting`, the text ends where the model continues: inside a final assistant message, or else after the
+        generation prompt.
+        """
         if not self.tokenizer.chat_template:
             raise GroupwiseError(
                 f"{source} needs a chat template, and this tokenizer has none. Use an instruction-tuned model, "
@@ -91,6 +100,7 @@ class Chat:
             raise GroupwiseError(f"{source}: the model's chat template refuses these messages: {error}") from error
 
     def encode(self, source: str, text: str, *, offsets: bool = False) -> Mapping[str, list]:
+        """Tokenizes text without adding special tokens. `source` names the row in error messages."""
         if len(text) > MAX_CHARACTERS:
             raise GroupwiseError(
                 f"{source}: the text has {len(text):,} characters, and the limit is {MAX_CHARACTERS:,}. "
@@ -103,6 +113,7 @@ class Chat:
 
     @cached_property
     def writes_calls(self) -> bool:
+        """Returns whether the template renders tool calls and their results."""
         text = self._probe(PROBE_CHAT)
         return "probe_value" in text and "probe_result" in text
 
@@ -112,13 +123,16 @@ class Chat:
 
     @cached_property
     def _wants_parts(self) -> bool:
-        """Some vision models' templates drop content that is plain text."""
+        """Returns whether content must be a list of parts. Some vision models' templates drop plain strings."""
         plain = [{"role": "user", "content": "probe_text"}]
         return "probe_text" not in self._probe(plain) and "probe_text" in self._probe(_in_parts(plain))
 
     @cached_property
     def _knows_developers(self) -> bool:
-        """A template that writes any role as it stands would show the model one that it has never seen."""
+        """Returns whether the template mentions the `developer` role.
+
+        Rendering cannot tell: a template that copies any role would show the model one that it has never seen.
+        """
         return "developer" in str(self.tokenizer.chat_template)
 
     @cached_property
@@ -126,7 +140,10 @@ class Chat:
         return {}
 
     def _first_dropped(self, source: str, messages: Sequence[Message]) -> int | None:
-        """Found with a mark for each text, once for each order of roles. A call's own text may be left out."""
+        """Returns the index of the first message whose text the template drops, or None.
+
+        It renders a marker in place of each text, once per sequence of roles. Text beside a tool call may be dropped.
+        """
         has_text = [bool(each["content"]) and "tool_calls" not in each for each in messages]
         if (key := (bool(self.tools), *(each["role"] for each in messages), *has_text)) not in self._dropped:
             marks = {place: f"{_MARK}{place}0{_MARK}" for place, has in enumerate(has_text) if has}
@@ -136,13 +153,16 @@ class Chat:
         return self._dropped[key]
 
     def _without_a_second_opening(self, text: str, messages: Sequence[Message], tools: Sequence[Any]) -> str:
-        """Qwen3's template puts empty reasoning before a last message, also before one that opens its own."""
+        """Removes a duplicate opening tag, such as <think>, before a prefilled assistant message.
+
+        Qwen3's template puts an empty reasoning block before a final message, even one that opens its own.
+        """
         said = messages[-1]["content"]
         if messages[-1]["role"] != "assistant" or not isinstance(said, str) or not (tag := _OPENING.match(said)):
             return text
         before = self._apply(messages[:-1], tools, False, in_parts=self._wants_parts) if messages[:-1] else ""
         start = shared_length(before, text)
-        start = max(start - len(tag[1]) + 1, 0)  # the two texts may part inside a tag
+        start = max(start - len(tag[1]) + 1, 0)  # the two texts may diverge inside a tag
         if text.count(tag[1], start) <= said.count(tag[1]):
             return text
         return text[: text.index(tag[1], start)] + said.lstrip()
@@ -166,7 +186,7 @@ class Chat:
         )
 
     def _with_tools_as_text(self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-        """In the first message, since some templates have no system role."""
+        """Lists the tools as text in the first message, since some templates have no system role."""
         lines = ["Tools:", *(json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in tools)]
         listing, first = "\n".join(lines if self.writes_calls else [*lines, _HOW_TO_CALL]), messages[0]
         parts = (first["content"], listing) if first["role"] == "system" else (listing, first["content"])
@@ -181,7 +201,7 @@ def _in_parts(messages: Sequence[Message]) -> list[Message]:
 
 
 def _with_calls_as_text(messages: Sequence[Message]) -> list[Message]:
-    """In the Hermes format, which many small models have seen."""
+    """Rewrites tool calls and results as plain messages in the Hermes format, which many small models have seen."""
     plain: list[Message] = []
     for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
         if are_results:  # as one message, since some templates want the roles to alternate

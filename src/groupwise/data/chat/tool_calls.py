@@ -1,4 +1,4 @@
-"""Reads tool calls as the model writes them. Its format is found by rendering a call and reading it back."""
+"""Parses the tool calls that a model writes. Their format is detected by rendering a probe call and parsing it back."""
 
 import json
 import re
@@ -11,7 +11,7 @@ from groupwise.data.chat.turns import assistant_spans
 from groupwise.errors import GroupwiseError
 
 Call = dict[str, Any]  # name and arguments
-# From a turn's text and the tools' schemas to what it says before its calls, and the calls. Raises ValueError.
+# (a turn's text, the tools' schemas) -> (the text before the calls, the calls). Raises ValueError on a malformed call.
 CallReader = Callable[[str, Sequence[Mapping[str, Any]]], tuple[str, list[Call]]]
 
 
@@ -27,6 +27,7 @@ _TAGGED = (
 
 
 def call_reader(chat: Chat) -> CallReader:
+    """Returns the parser for this template's tool-call format, and raises if no built-in one fits."""
     token_ids, spans = assistant_spans(Chat(chat.tokenizer, chat.template_kwargs, [PROBE_TOOL]), "tools", PROBE_CHAT)
     written = chat.tokenizer.decode(token_ids[slice(*spans[1])][:-1]).rpartition("</think>")[2]
     opening = written.partition("{")[0].strip().removesuffix("[").strip()
@@ -50,7 +51,7 @@ def _read_json(opening: str, text: str, _tools: object) -> tuple[str, list[Call]
 
 
 def _read_bare_json(text: str, _tools: object) -> tuple[str, list[Call]]:
-    """As in Llama 3, where the whole turn is the call. Other JSON is an answer."""
+    """Parses a turn that is one JSON tool call, as Llama 3 writes it. Any other JSON is an ordinary answer."""
     body = text.strip().removeprefix("<|python_tag|>")
     if not re.match(r'\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(parameters|arguments)"', body):
         return text, []
@@ -73,13 +74,14 @@ def _read_tags(tags: _Tags, text: str, tools: Sequence[Mapping[str, Any]]) -> tu
 
 
 def _typed(value: str, schema: Mapping[str, Any]) -> Any:
-    """Between tags, only the schema tells the text 7 from the number."""
+    """Converts an argument's text to its schema's type. Between tags, only the schema tells "7" from 7."""
     if "string" in schema.get("type", "string"):
         return value
     return json.loads({"True": "true", "False": "false", "None": "null"}.get(value.strip(), value))
 
 
 def checked(call: Any) -> Call:
+    """Returns a tool call as a dict of `name` and `arguments`, and raises ValueError if it is malformed."""
     if isinstance(call, Mapping) and isinstance(call.get("name"), str):
         arguments = call.get("arguments", call.get("parameters")) or {}
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

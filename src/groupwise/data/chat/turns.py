@@ -1,7 +1,7 @@
-"""Where the assistant's turns lie in a rendered chat, found without generation tags.
+"""Locates the assistant's turns in a rendered chat, without needing `{% generation %}` tags in the template.
 
-Many templates rewrite earlier text as a chat grows, so a shorter chat's length says nothing. Instead, the same chat is
-rendered with a mark in place of the turn, and what the two texts share is not the turn's.
+Many templates rewrite earlier text as a chat grows, so the length of a shorter chat gives no offset. Instead, the same
+chat is rendered with a marker in place of the turn, and the text that both renderings share lies outside the turn.
 """
 
 from collections.abc import Collection, Sequence
@@ -18,7 +18,7 @@ _USER: Message = {"role": "user", "content": "Go."}
 
 
 class Tail(NamedTuple):
-    """A rendered chat from the end of what the assistant said in a turn."""
+    """The rest of a rendered chat after the content of one assistant turn."""
 
     text: str
     closer: str  # the end-of-turn token with which `text` starts; empty if the template has none
@@ -27,6 +27,7 @@ class Tail(NamedTuple):
 def tail_of(
     chat: Chat, source: str, messages: Sequence[Message], turn: int, stop_ids: Collection[int], *, prompting: bool
 ) -> Tail:
+    """Returns the rendered text that follows the content of the assistant's message at index `turn`."""
     before, later = [*messages[:turn], _marked(messages[turn])], messages[turn + 1 :]
     _, found, text = chat.render(source, [*before, *later], prompting=prompting).partition(_MARK)
     if not found:
@@ -49,7 +50,10 @@ def tail_of(
 
 
 def end_of_turn_ids(chat: Chat, declared: Collection[int]) -> set[int]:
-    """The token with which the template closes the assistant's last turn. A base model's config may not name it."""
+    """Returns the id of the template's end-of-turn token, as a set that is empty if there is none.
+
+    A base model's config may not list it among its stop tokens.
+    """
     try:
         closer = tail_of(chat, "", [_USER, _MARKED_TURN], 1, declared, prompting=False).closer
     except GroupwiseError:  # there is no template, or it wants other messages
@@ -62,7 +66,10 @@ def end_of_turn_ids(chat: Chat, declared: Collection[int]) -> set[int]:
 def assistant_spans(
     chat: Chat, source: str, messages: Sequence[Message], *, prompting: bool = False
 ) -> tuple[list[int], dict[int, Span]]:
-    """The chat's tokens, and by its place among the messages, each assistant turn's. Its end-of-turn token is in."""
+    """Returns the chat's token ids, and each assistant turn's token span by message index.
+
+    A span includes the turn's end-of-turn token.
+    """
     if not chat.tokenizer.is_fast:
         raise GroupwiseError("Finding the assistant's turns needs a fast tokenizer. Load it with use_fast=True.")
     text = chat.render(source, messages, prompting=prompting)
@@ -87,7 +94,7 @@ def assistant_spans(
 
 
 def _marked(turn: Message) -> Message:
-    """The mark is the last thing said."""
+    """Returns a stand-in for an assistant turn whose content ends with the marker."""
     if "tool_calls" not in turn:
         return _MARKED_TURN
     calls = [{**call, "function": {"name": call["function"]["name"], "arguments": {}}} for call in turn["tool_calls"]]
@@ -108,7 +115,7 @@ def _with_other_turn(chat: Chat, source: str, messages: Sequence[Message], turn:
 
 
 def _headers(chat: Chat, source: str) -> tuple[str, str]:
-    """The generation prompt, and the part of it that stays in a past turn. A prefilled think tag may not."""
+    """Returns the generation prompt, and the part of it that a past turn keeps. A prefilled <think> may be lost."""
     asked, prompted = chat.render(source, [_USER]), chat.render(source, [_USER], prompting=True)
     start, past = shared_length(asked, prompted), chat.render(source, [_USER, _MARKED_TURN, _USER])
     return prompted[start:], prompted[start : shared_length(prompted, past)]

@@ -1,1 +1,1 @@
-"""Reads data files, as people save them, into rows."""
+"""Reads data files (JSON, CSV, TSV, text, Excel, Parquet, Arrow) into rows."""

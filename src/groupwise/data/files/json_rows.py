@@ -17,11 +17,11 @@ _WRAPPED = re.compile(rf'\{{\s*"(?:{"|".join(_WRAPPERS)})"\s*:\s*(?=\[\s*\{{)', 
 _NOT_SPACE = re.compile(r"[^ \t\r\n]")
 _decode = json.JSONDecoder().raw_decode
 
-Record = tuple[int, Any, str]  # its line, or if negative its place in a list; its value; its JSON text
+Record = tuple[int, Any, str]  # (line number, or minus the position in a list; value; JSON text)
 
 
 def read_json(name: str, file: TextIO, wanted: Sequence[str]) -> Iterator[Record]:
-    """Either ending is used for either layout, so the content decides."""
+    """Yields the rows of a JSON or JSON Lines file. The content decides the layout, since extensions are unreliable."""
     text, listed = _Text(name, file), 0
     if text.opens_a_wrapper():
         yield from text.items(listed)
@@ -44,7 +44,7 @@ def read_json(name: str, file: TextIO, wanted: Sequence[str]) -> Iterator[Record
 
 
 def unwrapped(value: Any, wanted: Sequence[str]) -> list[Any] | None:
-    """The rows of an object such as {"version": 1, "data": [...]}, unless it is a row itself."""
+    """Returns the rows inside a wrapper such as {"version": 1, "data": [...]}, or None if `value` is not a wrapper."""
     if not isinstance(value, Mapping) or any(find_column(value, name) for name in (*wanted, "messages")):
         return None
     rows = next((value[key] for name in _WRAPPERS if (key := find_column(value, name))), None)
@@ -56,14 +56,14 @@ def unwrapped(value: Any, wanted: Sequence[str]) -> list[Any] | None:
 
 
 class _Text:
-    """A file's text, of which only the part that is being read is in memory."""
+    """An incremental JSON reader that holds only the current part of the file in memory."""
 
     def __init__(self, name: str, file: TextIO) -> None:
         self._name, self._file = name, file
         self._text, self._place, self._line, self._counted = "", 0, 1, 0
 
     def next_character(self) -> str:
-        """Moves to the next that is no space. Empty at the end."""
+        """Skips whitespace and returns the next character, or "" at the end of the file."""
         while (found := _NOT_SPACE.search(self._text, self._place)) is None:
             self._place = len(self._text)
             if not self._read_more():
@@ -91,7 +91,7 @@ class _Text:
         return self._line, value, written
 
     def whole_lines(self) -> list[Record]:
-        """A quick way through the lines in memory, for as long as each is one object and no more."""
+        """Parses buffered lines for as long as each is exactly one object. This is the fast path for JSON Lines."""
         self._count_lines()
         records: list[Record] = []
         text, start, first_line = self._text, self._place, self._line
@@ -106,7 +106,7 @@ class _Text:
         return records
 
     def items(self, before: int) -> Iterator[Record]:
-        """Of the list that starts here."""
+        """Yields the items of the list that starts here, numbered after the `before` items of earlier lists."""
         self._place += 1
         while self.next_character() != "]":
             before += 1
@@ -117,7 +117,10 @@ class _Text:
         self._place += 1
 
     def opens_a_wrapper(self) -> bool:
-        """Only one too large to be read as a value. A smaller one may prove to be a row."""
+        """Enters a {"data": [...]} wrapper that is too large to parse at once, and returns whether it did.
+
+        A smaller one is parsed as a value, since it may turn out to be a row.
+        """
         if not self.next_character() or not _WRAPPED.match(self._text, self._place):
             return False
         try:
@@ -128,7 +131,7 @@ class _Text:
         return False
 
     def close_the_wrapper(self) -> None:
-        """Passes over its other keys."""
+        """Skips the wrapper's remaining keys, and checks that nothing follows it."""
         self.next_character()
         self._count_lines()
         self._text, self._place, self._counted = '{"":0' + self._text[self._place :], 0, 0

@@ -28,10 +28,10 @@ _TEXT_AT_A_TIME = 1 << 16
 
 @dataclass(frozen=True)
 class Block:
-    """Rows that follow each other in one file, in Arrow."""
+    """Consecutive rows of one file, as an Arrow record batch."""
 
     path: Path
-    numbers: Sequence[int]  # each row's line, or if negative its place among the rows
+    numbers: Sequence[int]  # each row's line number, or minus its row number
     batch: pyarrow.RecordBatch
     is_json: bool = False  # its one column has each row's JSON text, whose values no schema can change
 
@@ -46,7 +46,7 @@ class Block:
 def read_files(
     name: str | os.PathLike[str], wanted: Sequence[str], encoding: str | None
 ) -> Iterator[tuple[Block, list]]:
-    """Each block, with its rows as dicts. A table's header is found by the `wanted` columns."""
+    """Yields each block of the named files, with its rows as dicts. `wanted` columns identify a table's header."""
     for path in shards(name):
         kind = format_of(path)
         if encoding is not None and kind not in TEXT_FORMATS:
@@ -103,7 +103,7 @@ def _of_cells(path: Path, records: Iterable[tuple[int, dict[str, str]]]) -> Iter
 
 
 def _in_blocks(records: Iterable[tuple[int, Any, str]]) -> Iterator[Iterable[Sequence]]:
-    """The numbers, rows and texts of each block."""
+    """Groups records into blocks, and yields each block as (numbers, rows, texts)."""
     block, size = [], 0
     for record in records:
         block.append(record)
@@ -135,7 +135,7 @@ def _parquet_batches(path: Path) -> Iterator[pyarrow.RecordBatch]:
 
 
 def _ipc_batches(path: Path) -> Iterator[pyarrow.RecordBatch]:
-    """The datasets library saves a stream, and others a file."""
+    """Yields the batches of an Arrow IPC stream, as the datasets library saves, or of an IPC file."""
     with pyarrow.OSFile(str(path)) as file:
         is_a_file = file.read(6) == b"ARROW1"
         file.seek(8 * is_a_file)

@@ -14,11 +14,11 @@ _NOT_DATA = re.compile(r"[._~].*|(?:readme|license)\b.*|dataset_(?:infos?|dict)\
 _SPLIT = re.compile(
     r"(?<![a-z])(train|test|val|dev|eval|h[eo]ld[-_]?out)(?:ing|id|idation|uation)?(?:set|data)?(?![a-z])"
 )
-_COMPRESSED = (".zst", ".bz2", ".xz", ".zip", ".lz4")  # taken as shards, so that they are refused and not passed over
+_COMPRESSED = (".zst", ".bz2", ".xz", ".zip", ".lz4")  # listed as shards, so they are refused and not skipped
 
 
 def format_of(path: Path) -> str:
-    """Its ending, before any .gz."""
+    """Returns a file's extension in lower case, ignoring a final .gz."""
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
@@ -32,7 +32,7 @@ def matches(pattern: str | os.PathLike[str]) -> list[Path]:
 
 
 def shards(name: str | os.PathLike[str]) -> list[Path]:
-    """In the order of their names, in which part-2 comes before part-10."""
+    """Returns the files that a path, folder or glob names, in natural order: part-2 comes before part-10."""
     path = Path(name).expanduser()
     if os.path.isfile(path):  # noqa: PTH113 - a name may be too long
         files = [path]

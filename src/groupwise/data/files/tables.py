@@ -25,7 +25,10 @@ Record = tuple[int, dict[str, str]]
 
 
 def read_table(name: str, lines: Iterator[str], wanted: Sequence[str], *, is_tsv: bool = False) -> Iterator[Record]:
-    """The header is the first line that names the `wanted` columns. That also tells the separator."""
+    """Reads a CSV or TSV table.
+
+    The header is the first line that names the `wanted` columns, and sets the separator.
+    """
     above, header, dialect = _header(name, lines, wanted)
     has_tabs = dialect["delimiter"] == "\t" or (is_tsv and len(header) == 1)
     records = _records(name, lines, above, dialect, tabs=len(header) - 1 if has_tabs else None)
@@ -33,7 +36,7 @@ def read_table(name: str, lines: Iterator[str], wanted: Sequence[str], *, is_tsv
 
 
 def read_lines(name: str, lines: Iterator[str], wanted: Sequence[str]) -> Iterator[Record]:
-    """A prompt from each line. With a header, it is a table, as spreadsheets save one as text."""
+    """Reads a text file as one prompt per line, or as a TSV table if it has a header, as spreadsheets export."""
     start, column = list(islice(lines, _TITLE_LINES)), next(iter(wanted), "prompt")
     lines = chain(start, lines)
     if any(_is_header(_stripped(line.split("\t")), wanted or [column]) for line in start):
@@ -42,7 +45,7 @@ def read_lines(name: str, lines: Iterator[str], wanted: Sequence[str]) -> Iterat
 
 
 def read_workbook(path: Path, wanted: Sequence[str]) -> Iterator[Record]:
-    """The one sheet that has a header with the `wanted` columns."""
+    """Reads the one sheet of an Excel workbook whose header has the `wanted` columns."""
     openpyxl = optional_package("openpyxl", "xlsx")
     try:
         with ZipFile(path) as archive:
@@ -103,25 +106,28 @@ def _no_header(name: str, wanted: Sequence[str], first: str) -> GroupwiseError:
 
 
 def _header(name: str, lines: Iterator[str], wanted: Sequence[str]) -> tuple[int, list[str], dict]:
-    """Its line number, its names, and how to split the lines after it."""
+    """Finds the header, and returns its line number, its column names and the `csv` dialect of the lines after it."""
     first = ""
     for number, line in enumerate(islice(lines, _TITLE_LINES), start=1):
         first = first or line.strip()
         for separator in [each for each in _SEPARATORS if each in line] or [_NO_SEPARATOR]:
             names = _stripped(next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True), []))
             if _is_header(names, wanted):
-                # A space after each of the header's separators is taken for a habit, and not for text.
+                # A space after each of the header's separators is treated as formatting, not as text.
                 spaced = line.count(separator) == line.count(separator + " ") > 0
                 return number, names, {"delimiter": separator, "skipinitialspace": spaced}
     raise _no_header(name, wanted, first)
 
 
 def _records(name: str, lines: Iterator[str], above: int, dialect: dict, tabs: int | None) -> Iterator[Cells]:
-    """`tabs` is the number in each row of a TSV file, which is often written with no quoting at all."""
+    """Yields each record's cells with its line number.
+
+    `tabs` is the number of tabs per row of a TSV file. Those are often unquoted, so a stray quote can join two rows.
+    """
     reader, start = csv.reader(lines, strict=True, **dialect), above + 1
     while True:
         records = []
-        usual_limit = csv.field_size_limit(MAX_CHARACTERS)  # the process's own is shorter than a long prompt
+        usual_limit = csv.field_size_limit(MAX_CHARACTERS)  # the default limit is shorter than a long prompt
         try:
             for cells in islice(reader, _RECORDS_AT_A_TIME):
                 records.append((start, cells))
@@ -184,7 +190,7 @@ def _cells(path: Path, values: Any, formulas: Any) -> Iterator[Cells]:
 
 
 def _shown(cell: Any) -> str:
-    """The text that a CSV file would hold, with all of a number's digits."""
+    """Returns an Excel cell as the text that a CSV export would hold, with all of a number's digits."""
     value = cell.value
     if isinstance(value, bool):
         return str(value).upper()
