@@ -1,1 +1,1 @@
-"""Tensors in, loss and metrics out. Imports only torch."""
+"""The policy-gradient objective: advantages, losses and metrics from tensors. It needs only torch."""

@@ -1,4 +1,4 @@
-"""Rewards to advantages: weighting, missing scores, turns and the reward metrics."""
+"""Turns rewards into advantages. It handles reward weights, missing scores, per-turn rewards and reward metrics."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -20,6 +20,8 @@ Table = Tensor | Sequence[Any]
 
 @dataclass(frozen=True, slots=True)
 class Advantages:
+    """A batch's advantages, with its reward metrics and total rewards."""
+
     advantages: Tensor  # (B,), or (B, T) with turn rewards
     metrics: dict[str, float]
     rewards: Tensor  # (B,): the weighted sum; NaN where unscored
@@ -27,6 +29,8 @@ class Advantages:
 
 @dataclass(frozen=True, kw_only=True)
 class AdvantageOptions(Checked):
+    """The advantage options that do not belong to one estimator."""
+
     advantage_estimator: str = option("group_relative", one_of(ESTIMATORS))
     reward_weights: tuple[float, ...] | None = option(None, optional(each(number())))
     multi_objective_aggregation: str = option(
@@ -37,7 +41,7 @@ class AdvantageOptions(Checked):
 
 
 class AdvantageRule:
-    """The advantage options found in `options`, ready to apply."""
+    """An advantage estimator with its settings, taken from `options`. Call it with rewards to get `Advantages`."""
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self.settings = AdvantageOptions(**{key: options[key] for key in AdvantageOptions.names() if key in options})
@@ -64,7 +68,10 @@ class AdvantageRule:
         turn_ids: Tensor | None = None,
         penalty: tuple[float, Tensor] | None = None,
     ) -> Advantages:
-        """`penalty` is a coefficient and a (B,) cost. It changes the advantages, but not the reported rewards."""
+        """Computes advantages, with the arguments of `compute_advantages`.
+
+        `penalty` is a coefficient and a (B,) cost. It changes the advantages, but not the reported rewards.
+        """
         table = _table("rewards", rewards)
         groups = _group_numbers(group_ids, len(table))
         weights = list(self.weights(table.shape[1]))
@@ -120,15 +127,21 @@ def compute_advantages(
     turn_ids: Tensor | None = None,
     **options: Any,
 ) -> Advantages:
-    """Advantages and reward metrics, without a preset.
+    """Computes advantages and reward metrics from grouped rewards, without an `Objective`.
+
+    The default is GRPO's: (reward - group mean) / (group std + `std_epsilon`). An unscored row gets 0.
 
     Args:
-        rewards: (B,) or (B, K). NaN or None means "does not apply".
+        rewards: (B,), or (B, K) for K reward functions. NaN or None means "does not apply".
         group_ids: (B,) labels. Rows with the same label share a baseline.
-        names: of the K rewards, to get `rewards/<name>/mean` and `/std`.
+        names: the names of the K rewards, to get the metrics `rewards/<name>/mean` and `/std`.
         turn_rewards: (B, turns), NaN where an episode has ended. Makes the advantages per token.
         turn_ids: (B, T), the turn that each token belongs to, or -1.
         options: the advantage options of `Objective`, such as `baseline` and `scale_rewards`.
+
+    Returns:
+        A record with `advantages`, (B,) or with turn rewards (B, T); `rewards`, the (B,) weighted totals with NaN where
+        unscored; and the dict `metrics`.
     """
     rule = AdvantageRule(options)
     for name in options:
@@ -139,7 +152,7 @@ def compute_advantages(
 
 
 def _table(name: str, values: Table) -> Tensor:
-    """(B, columns) in float64, with NaN for None."""
+    """Converts rewards to a (B, columns) float64 tensor, with NaN for None."""
 
     def filled(value: Any) -> Any:
         return (
@@ -176,12 +189,12 @@ def _group_numbers(group_ids: Table, rows: int) -> Tensor:
 
 
 def _weighted_sum(table: Tensor, weights: Sequence[float]) -> Tensor:
-    """Skips NaN; a row of nothing else stays NaN."""
+    """Returns each row's weighted sum, skipping NaN. A row that is all NaN stays NaN."""
     return torch.where(table.isnan().all(1), math.nan, (table * table.new_tensor(weights)).nansum(1))
 
 
 def _rewards_to_come(turn_rewards: Table | None, turn_ids: Tensor | None, rows: int) -> Tensor:
-    """(B, turns): each episode's turn rewards from that turn on."""
+    """Returns the (B, turns) reward-to-go: the sum of each episode's turn rewards from that turn on."""
     if turn_rewards is None or turn_ids is None:
         raise GroupwiseError("turn_rewards and turn_ids go together. Pass both.")
     table = _table("turn_rewards", turn_rewards)
@@ -199,7 +212,7 @@ def _spread_over_tokens(by_turn: Tensor, turn_ids: Tensor) -> Tensor:
 
 
 def _mean_and_std(column: Tensor) -> tuple[float, float]:
-    """NaN if nothing was scored, since 0 would pass for a reward."""
+    """Returns the mean and std of the scored rows, or NaN if there are none, since 0 would look like a reward."""
     scored = column[~column.isnan()]
     return (float(scored.sum()) / len(scored), sample_std(scored)) if len(scored) else (math.nan, math.nan)
 

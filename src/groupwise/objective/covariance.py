@@ -1,4 +1,4 @@
-"""The tokens of a step whose advantage and log-prob vary together most, and so lower the entropy fastest."""
+"""Selects tokens for Clip-Cov and KL-Cov. Those whose advantage and log-prob covary most lower the entropy fastest."""
 
 import math
 from random import Random
@@ -8,18 +8,21 @@ from torch import Tensor
 
 
 def covariances(logps: Tensor, advantages: Tensor, mask: Tensor) -> Tensor:
-    """(A - mean A)(p - mean p), with means over the valid tokens (Cui et al. 2025)."""
+    """Returns (A - mean A)(logp - mean logp) per token, with means over the valid tokens (Cui et al. 2025)."""
     return (advantages - advantages[mask].mean()) * (logps - logps[mask].mean())
 
 
 def largest(values: Tensor, mask: Tensor, share: float) -> Tensor:
-    """Of equal values, the earlier."""
+    """Returns a mask of the `share` of valid tokens with the largest values. Ties go to the earlier token."""
     order = values[mask].argsort(descending=True, stable=True)
     return _marked(mask, order[: _count(mask, share)].tolist())
 
 
 def drawn(candidates: Tensor, mask: Tensor, share: float) -> Tensor:
-    """The step's own counts are the seed, so that the objective holds no state and a run repeats."""
+    """Returns a mask of random `candidates`, up to `share` of the valid tokens.
+
+    The step's token counts are the seed, so that the objective holds no state and runs are reproducible.
+    """
     count = int(candidates.sum())
     random = Random(f"{count}/{int(mask.sum())}")
     return _marked(candidates, random.sample(range(count), min(count, _count(mask, share))))

@@ -14,20 +14,20 @@ from groupwise.objective.plugins import Plugin, register
 
 @dataclass(frozen=True, slots=True)
 class Scored:
-    """What an estimator sees: the scored rows only, in float64."""
+    """The input of an advantage estimator: the scored rows only, in float64."""
 
     rewards: Tensor  # (rows,)
     group_ids: Tensor  # (rows,)
     std_epsilon: float
 
     def groups(self) -> Iterator[Tensor]:
-        """The row numbers of each group."""
+        """Yields the row indices of each group."""
         sizes = self.group_ids.unique(return_counts=True)[1]
         yield from self.group_ids.argsort(stable=True).split(sizes.tolist())
 
 
 def group_relative(scored: Scored, *, baseline: str = "mean", scale_rewards: str = "group") -> Tensor:
-    """(reward - baseline) / scale within each group (GRPO, Shao et al. 2024; RLOO, Ahmadian et al. 2024)."""
+    """Returns (reward - baseline) / scale within each group (GRPO, Shao et al. 2024; RLOO, Ahmadian et al. 2024)."""
     advantages = torch.zeros_like(scored.rewards)
     for rows in scored.groups():
         rewards = scored.rewards[rows]
@@ -58,10 +58,11 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Tensor])
 
 
 def register_advantage(name: str) -> Callable[[FunctionT], FunctionT]:
-    """Decorator: make `function(scored, **parameters) -> (rows,)` available as `advantage_estimator=name`.
+    """Returns a decorator that registers an advantage estimator, for use as `advantage_estimator=name`.
 
-    `scored` has `rewards` and `group_ids`, both (rows,), and `groups()`, which yields each group's row numbers.
-    Unscored rows are left out. The function's further parameters need defaults, and become options.
+    The estimator is `function(scored, **parameters)`, and returns (rows,) advantages. `scored` has `rewards` and
+    `group_ids`, both (rows,), and `groups()`, which yields each group's row indices. Unscored rows are left out. The
+    function's further parameters need defaults, and become options of the objective.
     """
 
     def decorate(function: FunctionT) -> FunctionT:

@@ -1,4 +1,4 @@
-"""The door: shapes are checked here, and masked positions are replaced by 0 before any arithmetic sees them."""
+"""Validates the loss's inputs: checks their shapes, and sets masked positions to 0 before any arithmetic."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from groupwise.errors import GroupwiseError
 
 @dataclass(frozen=True, slots=True)
 class Inputs:
-    """Clean tensors of one dtype, (B, T) unless stated. Only `logps` and `entropies` carry gradients."""
+    """The loss's validated inputs, (B, T) unless stated. Only `logps` and `entropies` carry gradients."""
 
     mask: Tensor
     logps: Tensor
@@ -41,7 +41,10 @@ def check_shape(name: str, values: object, *shapes: tuple[int, ...]) -> None:
 
 
 def selected(name: str, values: Tensor, mask: Tensor, dtype: torch.dtype) -> Tensor:
-    """`values` with 0 wherever `mask` is clear. Multiplying by the mask would let a NaN through."""
+    """Returns `values` with 0 where `mask` is clear, and raises on a non-finite value elsewhere.
+
+    Multiplying by the mask instead would let a NaN through.
+    """
     check_shape(name, values, mask.shape)
     clean = torch.where(mask, values.to(mask.device, dtype), 0)
     if not clean.isfinite().all():
@@ -64,6 +67,7 @@ def clean_inputs(
     sampling_logps: Tensor | None = None,
     is_weights: Tensor | None = None,
 ) -> Inputs:
+    """Validates the loss's tensors, and returns them masked and in one dtype, float32 or wider."""
     mask = checked_mask(mask)
     check_shape("logps", logps, mask.shape)
     mask, dtype = mask.to(logps.device), torch.promote_types(logps.dtype, torch.float32)

@@ -1,4 +1,4 @@
-"""Ratio levels: how token log-ratios are pooled before the surrogate sees them."""
+"""Importance sampling levels: how token log-ratios are pooled over a sequence before the surrogate sees them."""
 
 from torch import Tensor
 
@@ -8,7 +8,7 @@ LEVELS = ("token", "sequence", "sequence_token", "sequence_sum")
 
 
 def pooled(log_ratio: Tensor, mask: Tensor, level: str) -> Tensor:
-    """(B, T) -> (B, T)."""
+    """Returns each token's log-ratio at `level`: its own, or its row's mean or sum. (B, T) -> (B, T)."""
     if level == "token":
         return log_ratio
     if level == "sequence_token":

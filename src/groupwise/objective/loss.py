@@ -1,6 +1,7 @@
-"""The one loss:  L = sum a (w g e l + beta K) - alpha mean(H).
+"""The loss that every preset computes:  L = sum a (w g e l + beta K) - alpha mean(H).
 
-l is the surrogate, w the sampler weight, g the off-policy mask, e the entropy filter and a the aggregation.
+l is the surrogate, w the sampler's importance weight, g the off-policy mask, e the entropy filter, a the aggregation
+weight, K the KL penalty and H the entropy.
 """
 
 from collections.abc import Mapping
@@ -24,6 +25,8 @@ from groupwise.objective.surrogates import SURROGATES, Tokens
 
 @dataclass(frozen=True, slots=True)
 class Loss:
+    """The loss of a step or of one micro-batch, with its statistics."""
+
     loss: Tensor  # this part's share of the step's loss: add the parts, never average them
     stats: Stats
 
@@ -35,6 +38,7 @@ class Loss:
 def compute_loss(
     inputs: Inputs, plan: Plan, options: LossOptions, parameters: Mapping[str, Any], controller: EntropyController
 ) -> Loss:
+    """Computes these rows' share of the step's loss, normalised by the step-wide counts in `plan`."""
     _require_inputs(inputs, options)
     stats, mask, kept = Stats(), inputs.mask, plan.laid_out(plan.kept, inputs.mask)
     log_ratio = inputs.logps - inputs.old_logps
@@ -68,6 +72,7 @@ def compute_loss(
 
 @torch.no_grad()
 def with_picks(plan: Plan, step: Inputs, options: LossOptions, parameters: Mapping[str, Any]) -> Plan:
+    """Returns the plan with the tokens that the surrogate selects from the whole step, if it selects any."""
     if (pick := SURROGATES[options.surrogate].pick) is None:
         return plan
     tokens = _tokens(step, options, plan.kept, plan.picked, torch.ones_like(step.logps), Stats())
@@ -98,7 +103,7 @@ def _tokens(inputs: Inputs, options: LossOptions, kept: Tensor, picked: Tensor, 
 
 
 def _aggregate(values: Tensor, mask: Tensor, plan: Plan, options: LossOptions) -> Tensor:
-    """These rows' terms of the step's sum. Every denominator is step-wide."""
+    """Reduces per-token values to these rows' share of the step's loss. Every denominator is step-wide."""
     if options.aggregation == "token_mean":
         return row_sum(values, mask).sum() / max(plan.tokens, 1)
     per_row = row_mean(values, mask) if options.aggregation == "sequence_mean" else row_sum(values, mask)

@@ -1,4 +1,4 @@
-"""Corrections for tokens that another policy wrote: sampler weights and the off-policy mask."""
+"""Off-policy corrections: importance weights for the sampler-trainer mismatch, and the off-policy sequence mask."""
 
 import math
 
@@ -13,7 +13,7 @@ from groupwise.objective.stats import Stats
 
 
 def sampler_weights(inputs: Inputs, options: LossOptions, stats: Stats) -> tuple[Tensor, Tensor]:
-    """The weight of each token, and the same pooled as the level pools the ratio. Both are (B, T)."""
+    """Returns each token's importance weight, and that weight pooled at the ratio's level. Both are (B, T)."""
     factors: list[tuple[Tensor, bool]] = []
     if inputs.is_weights is not None:
         factors.append((inputs.is_weights, inputs.is_weights_per_token))
@@ -39,7 +39,10 @@ def sampler_weights(inputs: Inputs, options: LossOptions, stats: Stats) -> tuple
 
 
 def on_policy_enough(inputs: Inputs, threshold: float) -> Tensor:
-    """False on negative advantages in rows that the policy has drifted away from (DeepSeek-V3.2)."""
+    """Returns the off-policy mask of DeepSeek-V3.2.
+
+    It is False on negative advantages in rows whose mean log-prob has fallen by more than `threshold` since sampling.
+    """
     writer = inputs.old_logps if inputs.sampling_logps is None else inputs.sampling_logps
     drift = row_mean(torch.where(inputs.sampled, writer - inputs.logps.detach(), 0), inputs.mask)
     return (inputs.advantages >= 0) | (drift <= threshold)

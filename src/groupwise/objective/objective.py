@@ -1,4 +1,4 @@
-"""`Objective`: the public face of the loss and the advantages."""
+"""`Objective`: the public interface to the loss and the advantages."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -24,7 +24,7 @@ from groupwise.objective.trl_names import options_from_trl
 
 
 def option_names() -> list[str]:
-    """Those of every surrogate and estimator."""
+    """Returns the name of every option, including the parameters of all registered surrogates and estimators."""
     parameters = {name: None for plugin in (*SURROGATES.values(), *ESTIMATORS.values()) for name in plugin.defaults}
     return [*LossOptions.names(), *AdvantageOptions.names(), *parameters]
 
@@ -32,8 +32,11 @@ def option_names() -> list[str]:
 class Objective:
     """A policy-gradient loss made of independent parts. It needs no model and holds no state.
 
-    Masked positions are absent: nothing in them reaches loss, gradient or metrics. With a `plan`, any split of a
-    step's rows gives the same result. Every option, listed in docs/objective.md, reads back as an attribute.
+    Make one with `Objective.preset(name)` or from keyword options, get `advantages` from rewards, and call it for the
+    loss. Every option, listed in docs/objective.md, reads back as an attribute.
+
+    Nothing in a masked position reaches the loss, the gradient or a metric. With a `plan`, any split of a step's rows
+    into micro-batches gives the same result.
     """
 
     def __init__(self, *misplaced: Any, **options: Any) -> None:
@@ -57,7 +60,7 @@ class Objective:
 
     @classmethod
     def preset(cls, name: str, /, **options: Any) -> "Objective":
-        """The named algorithm, with any option changed."""
+        """Returns the objective of a named algorithm, such as "grpo", "dapo" or "gspo", with `options` as overrides."""
         name = one_of(PRESETS)("preset", name)
         defaults = dict(PRESETS[name])
         # A part that the user swaps out takes its parameters with it.
@@ -74,13 +77,16 @@ class Objective:
 
     @classmethod
     def from_trl(cls, config: Any) -> "Objective":
-        """From a `GRPOConfig`, or a dict with its names. What it omits gets TRL's default."""
+        """Returns the objective of a TRL `GRPOConfig`, or of a dict of its fields.
+
+        Omitted fields get TRL's defaults.
+        """
         loss_type, options = options_from_trl(config)
         return cls.preset(loss_type, **options)
 
     @property
     def options(self) -> dict[str, Any]:
-        """Every option with its value. `Objective(**objective.options)` is the same objective."""
+        """Returns every option with its value. `Objective(**objective.options)` is the same objective."""
         return asdict(self._loss) | self._parameters | self._rule.options
 
     def advantages(
@@ -93,9 +99,9 @@ class Objective:
         turn_ids: Tensor | None = None,
         kl: Tensor | None = None,
     ) -> Advantages:
-        """`compute_advantages` with this objective's options.
+        """Computes advantages and reward metrics, as `compute_advantages` does, with this objective's options.
 
-        `kl` is for `use_kl_in_reward`: (B,), each row's sum of old minus reference log-probs.
+        `kl` is required by `use_kl_in_reward`: (B,), each row's sum of old minus reference log-probs.
         """
         if self._loss.use_kl_in_reward != (kl is not None):
             raise GroupwiseError("use_kl_in_reward and kl=... go together. Give both, or neither.")
@@ -107,7 +113,7 @@ class Objective:
         )
 
     def loss_mask(self, mask: Tensor, truncated: Tensor) -> Tensor:
-        """A new mask, without the `truncated` (B,) rows if `mask_truncated_completions` is on."""
+        """Returns a boolean copy of `mask`, with the `truncated` (B,) rows cleared if `mask_truncated_completions`."""
         mask = checked_mask(mask)
         check_shape("truncated", truncated, mask.shape[:1])
         return mask & ~(truncated.to(mask.device).bool()[:, None] & self._loss.mask_truncated_completions)
@@ -121,9 +127,10 @@ class Objective:
         advantages: Tensor | None = None,
         old_logps: Tensor | None = None,
     ) -> Plan:
-        """Fix a whole step's counts and its choices of tokens. Then pass `plan[rows]` with each part.
+        """Returns a whole step's normalisers and token selections. Pass `plan[rows]` with each micro-batch.
 
-        The entropy filter needs `entropies`, and `clip_cov` and `kl_cov` need the other three.
+        The tensors cover all rows of the step. The entropy filter needs `entropies`. `clip_cov` and `kl_cov` need
+        `logps` and `advantages`, and `old_logps` if the micro-batches get them.
         """
         plan = plan_step(self._loss, mask, entropies)
         if not self._loss.picks_tokens:
@@ -137,7 +144,7 @@ class Objective:
         return with_picks(plan, step, self._loss, self._parameters)
 
     def entropy_controller(self) -> EntropyController:
-        """Fresh state for `use_adaptive_entropy`. Pass it to each call, and `update` it after each step."""
+        """Returns fresh state for `use_adaptive_entropy`. Pass it to each call, and `update` it after each step."""
         return EntropyController(self._loss, self._loss.entropy_coef)
 
     def __call__(
@@ -154,10 +161,23 @@ class Objective:
         plan: Plan | None = None,
         controller: EntropyController | None = None,
     ) -> Loss:
-        """The loss of a step, or of one part of it.
+        """Computes the loss of a step, or of one micro-batch of it. Tensors are (B, T) unless stated.
 
-        `advantages` and `is_weights` are (B,) or (B, T); every other tensor is (B, T). Without `old_logps` the
-        ratio is 1. A NaN in `sampling_logps` marks a token that the sampler could not score.
+        Args:
+            logps: the policy's log-probs of the tokens, with gradient.
+            mask: 1 on the tokens to train on.
+            advantages: (B,) or (B, T).
+            old_logps: the log-probs before the update. Without them the ratio is 1.
+            ref_logps: the reference policy's log-probs, for the KL penalty.
+            entropies: the policy's entropies, for the entropy bonus and the entropy filter.
+            sampling_logps: the sampler's log-probs. NaN marks a token that it could not score.
+            is_weights: (B,) or (B, T) importance sampling weights of your own.
+            plan: `plan[rows]` for a micro-batch. Without it, these rows are the whole step.
+            controller: from `entropy_controller()`. `use_adaptive_entropy` needs it.
+
+        Returns:
+            A record with the scalar `loss`, the dict `metrics`, and `stats`. Add the micro-batches' losses and stats;
+            do not average them.
         """
         if controller is None and self._loss.use_adaptive_entropy:
             raise GroupwiseError(

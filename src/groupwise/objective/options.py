@@ -14,6 +14,8 @@ SAMPLER_CORRECTION_MODES = ("token_truncate", "token_mask", "sequence_truncate",
 
 @dataclass(frozen=True, kw_only=True)
 class LossOptions(Checked):
+    """The validated loss options. docs/objective.md describes each."""
+
     surrogate: str = option("ppo", one_of(SURROGATES))
     importance_sampling_level: str = option("token", one_of(LEVELS))
     aggregation: str = option("token_mean", one_of(AGGREGATIONS))

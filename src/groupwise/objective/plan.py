@@ -1,4 +1,4 @@
-"""What must be known about a whole optimizer step before any of its parts is differentiated."""
+"""The normalisers and token selections of a whole optimizer step, fixed before any micro-batch's backward pass."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,21 +14,21 @@ from groupwise.objective.options import LossOptions
 
 @dataclass(frozen=True, slots=True)
 class Plan:
-    """Step-wide counts, and the choices among each row's tokens. `plan[rows]` keeps the counts and selects rows."""
+    """A step's token and row counts, and its per-token selections. `plan[rows]` keeps the counts and selects rows."""
 
     tokens: int
     live_rows: int
     kept_tokens: int
     mask: Tensor
-    kept: Tensor  # stored, since a recomputed entropy can fall on the other side of the cut
-    picked: Tensor  # by a surrogate that ranks the step's tokens
+    kept: Tensor  # passed the entropy filter. Stored, since a recomputed entropy can cross the threshold
+    picked: Tensor  # selected by a surrogate that ranks the step's tokens
 
     def __getitem__(self, rows: Any) -> "Plan":
         mask, kept, picked = torch.atleast_2d(self.mask[rows], self.kept[rows], self.picked[rows])
         return replace(self, mask=mask, kept=kept, picked=picked)
 
     def laid_out(self, choice: Tensor, mask: Tensor) -> Tensor:
-        """`kept` or `picked`, laid out like `mask`, which may be padded differently from the step's."""
+        """Aligns `choice` (`kept` or `picked`) with `mask`, which may be padded differently from the step's."""
         if not torch.equal(self.mask.sum(1).cpu(), mask.sum(1).cpu()):
             raise GroupwiseError(
                 f"The plan's {len(self.mask)} rows are not the {len(mask)} rows of this mask. "
@@ -38,6 +38,7 @@ class Plan:
 
 
 def plan_step(options: LossOptions, mask: Tensor, entropies: Tensor | None) -> Plan:
+    """Counts a step's tokens and non-empty rows, and applies the entropy filter."""
     kept = mask = checked_mask(mask)
     if options.filters_by_entropy:
         if entropies is None:

@@ -1,4 +1,4 @@
-"""What surrogates and advantage estimators share: a function whose keyword parameters become options."""
+"""The registry mechanism that surrogates and advantage estimators share."""
 
 import inspect
 from collections.abc import Callable, Mapping, MutableMapping
@@ -13,18 +13,20 @@ from groupwise.errors import GroupwiseError
 
 @dataclass(frozen=True)
 class Plugin:
+    """A registered function whose keyword parameters become options of the objective."""
+
     function: Callable[..., Tensor]
     checks: Mapping[str, Check] = field(default_factory=dict)
     built_in: bool = False
 
     @property
     def defaults(self) -> dict[str, Any]:
-        """The parameters after the record."""
+        """Returns the function's parameters after the first, with their defaults."""
         parameters = list(inspect.signature(self.function).parameters.values())[1:]
         return {parameter.name: parameter.default for parameter in parameters}
 
     def parameters(self, options: Mapping[str, Any]) -> dict[str, Any]:
-        """Its own parameters out of `options`, checked, with defaults for the rest."""
+        """Returns this plugin's parameters from `options`, validated, with defaults for the rest."""
         chosen = {name: options.get(name, default) for name, default in self.defaults.items()}
         return chosen | {name: check(name, chosen[name]) for name, check in self.checks.items()}
 
@@ -33,7 +35,7 @@ PluginT = TypeVar("PluginT", bound=Plugin)
 
 
 def register(registry: MutableMapping[str, PluginT], name: str, plugin: PluginT) -> None:
-    """A user's name may be registered again, as when a notebook cell is rerun."""
+    """Adds a plugin. A built-in name is refused, but a user's may be reused, as when a notebook cell is rerun."""
     if name.lower() in registry and registry[name.lower()].built_in:
         raise GroupwiseError(f"{name!r} is built in. Register yours under another name.")
     for parameter, default in plugin.defaults.items():
@@ -43,7 +45,7 @@ def register(registry: MutableMapping[str, PluginT], name: str, plugin: PluginT)
 
 
 def refuse_foreign(kind: str, registry: Mapping[str, Plugin], chosen: str, option: str) -> None:
-    """If `option` is a parameter of other plugins in `registry`, say which."""
+    """Raises if `option` belongs to other plugins in `registry` than the chosen one, and names them."""
     owners = " or ".join(repr(name) for name, plugin in registry.items() if option in plugin.defaults)
     if owners:
         own = ", ".join(registry[chosen].defaults) or "no parameters"

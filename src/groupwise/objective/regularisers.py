@@ -13,10 +13,12 @@ KEPT_ENTROPY = "_kept_entropy"
 
 
 def kl_penalty(logps: Tensor, ref_logps: Tensor, token_ratio: Tensor, options: LossOptions) -> Tensor:
-    """With x = f - p: k1 = -x, k2 = x^2 / 2, k3 = exp(x) - x - 1 (Schulman 2020).
+    """Returns the per-token estimate of KL(policy || reference) (Schulman 2020).
 
-    The correction gives each the expected gradient of KL(policy || reference). It takes the token ratio at every
-    level, because a sequence ratio biases it even on-policy.
+    With x = ref_logps - logps: k1 = -x, k2 = x^2 / 2, k3 = exp(x) - x - 1.
+
+    The bias correction gives each estimator the expected gradient of that KL. It uses the token ratio at every level,
+    because a sequence ratio biases it even on-policy.
     """
     gap = ref_logps - logps
     if options.kl_estimator == "k1":
@@ -30,7 +32,10 @@ def kl_penalty(logps: Tensor, ref_logps: Tensor, token_ratio: Tensor, options: L
 
 @dataclass
 class EntropyController:
-    """Raises the entropy bonus while entropy is at or below its target, and switches it off above (Skywork-OR1)."""
+    """The state of the adaptive entropy bonus (Skywork-OR1).
+
+    The bonus grows while entropy is at or below its target, and is switched off above it.
+    """
 
     options: LossOptions
     coefficient: float
@@ -38,13 +43,13 @@ class EntropyController:
 
     @property
     def alpha(self) -> float:
-        """The weight of the bonus throughout the coming step."""
+        """Returns the weight of the entropy bonus for the coming step."""
         if self.options.use_adaptive_entropy and self.last_entropy > self.options.entropy_target:
             return 0.0
         return self.coefficient
 
     def update(self, stats: Stats) -> None:
-        """Call once after each optimizer step, with the sum of its parts' stats."""
+        """Adapts the coefficient. Call it once after each optimizer step, with the sum of its micro-batches' stats."""
         options = self.options
         if not options.use_adaptive_entropy:
             return

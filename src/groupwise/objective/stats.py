@@ -1,4 +1,4 @@
-"""Sums, counts and extremes that add up across the parts of a step, so that metrics do not depend on the split."""
+"""Metrics that accumulate across a step's micro-batches, so that they do not depend on how the step is split."""
 
 import math
 from collections.abc import Callable
@@ -11,7 +11,10 @@ from torch import Tensor
 
 @dataclass(slots=True)
 class Stats:
-    """Add the parts' stats with `+` or `sum`, then read `metrics`. Names that start with `_` are not reported."""
+    """The sums, counts and extremes behind the loss's metrics.
+
+    Add the micro-batches' stats with `+` or `sum`, then read `metrics`. Names that start with `_` are not reported.
+    """
 
     sums: dict[str, float] = field(default_factory=dict)
     counts: dict[str, float] = field(default_factory=dict)  # for the sums that are reported as means
@@ -32,7 +35,7 @@ class Stats:
         self.maxima[name] = values[where].max().item() if where.any() else -math.inf
 
     def record_setting(self, name: str, value: float) -> None:
-        """A value that every part of the step agrees on."""
+        """Records a value that is the same in every micro-batch of the step."""
         self.maxima[name] = value
 
     def value(self, name: str) -> float:

@@ -1,4 +1,7 @@
-"""Surrogates: each maps a record of tokens to a per-token loss. Masking, weights and reduction happen elsewhere."""
+"""Surrogate losses: each maps `Tokens` to a per-token loss. Masking, weights and reduction happen in loss.py.
+
+In the formulas, A is the advantage, p the log-prob, rho the importance ratio, z = log rho, and sg stops the gradient.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,7 +21,7 @@ from groupwise.objective.stats import Stats
 
 @dataclass(frozen=True, slots=True)
 class Tokens:
-    """What a surrogate sees. Every tensor is (B, T), and finite even where `mask` is clear."""
+    """The input of a surrogate. Every tensor is (B, T), and finite even where `mask` is clear."""
 
     log_ratio: Tensor  # at the objective's level
     logps: Tensor
@@ -37,19 +40,22 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Surrogate(Plugin):
+    """A registered surrogate loss, with what the shared loss code must know about it."""
+
     check_together: Callable[[Mapping[str, Any]], None] | None = None
-    pick: Callable[[Tokens, Mapping[str, Any]], Tensor] | None = None  # a whole step's tokens to treat apart
+    pick: Callable[[Tokens, Mapping[str, Any]], Tensor] | None = None  # selects tokens from the whole step
     has_ratio: bool = True
-    applies_entropy_filter: bool = False  # so it is not a factor on the result
+    applies_entropy_filter: bool = False  # itself, so the shared loss must not apply it again
     applies_sampler_weight: bool = False
 
 
 def ppo(
     tokens: Tokens, *, epsilon: float = 0.2, epsilon_high: float | None = None, delta: float | None = None
 ) -> Tensor:
-    """-A min(rho, 1 + epsilon_high) for A >= 0, else -A min(max(rho, 1 - epsilon), delta).
+    """Returns PPO's clipped loss (Schulman et al. 2017).
 
-    Schulman et al. 2017. `delta` is both TRL's two-sided clip and verl's dual clip.
+    It is -A min(rho, 1 + epsilon_high) for A >= 0, else -A min(max(rho, 1 - epsilon), delta). `delta` is both TRL's
+    two-sided clip and verl's dual clip.
     """
     low, high = 1 - epsilon, 1 + _upper(epsilon, epsilon_high)
     cap = math.inf if delta is None else delta
@@ -60,14 +66,17 @@ def ppo(
 
 
 def cispo(tokens: Tokens, *, cispo_weight_min: float = 0.0, cispo_weight_max: float = 5.0) -> Tensor:
-    """-A p sg(clamp(rho, w_min, w_max)): the weight is clipped, and every token keeps its gradient (MiniMax-M1)."""
+    """Returns the CISPO loss (MiniMax-M1): -A p sg(clamp(rho, w_min, w_max)).
+
+    Only the weight is clipped, so every token keeps its gradient.
+    """
     ratio = tokens.ratio.detach()
     tokens._stats.record_mean("cispo_clip_ratio", (tokens.advantages > 0) & (ratio > cispo_weight_max), tokens.mask)
     return -tokens.advantages * tokens.logps * ratio.clamp(cispo_weight_min, cispo_weight_max)
 
 
 def sapo(tokens: Tokens, *, sapo_temperature_pos: float = 1.0, sapo_temperature_neg: float = 1.05) -> Tensor:
-    """-A (4 / tau) sigmoid(tau (rho - 1)): a soft gate in place of the clip."""
+    """Returns the SAPO loss, a soft gate in place of the clip: -A (4 / tau) sigmoid(tau (rho - 1))."""
     tau = _by_sign(tokens, sapo_temperature_pos, sapo_temperature_neg)
     return -tokens.advantages * 4 / tau * torch.sigmoid(tau * (tokens.ratio - 1))
 
@@ -80,7 +89,7 @@ def vespo(
     vespo_k_neg: float = 3.0,
     vespo_lambda_neg: float = 2.0,
 ) -> Tensor:
-    """-A p sg(W^k exp(lambda (1 - W))), where W is the ratio times the sampler weight."""
+    """Returns the VESPO loss: -A p sg(W^k exp(lambda (1 - W))), where W is the ratio times the sampler weight."""
     k, decay = _by_sign(tokens, vespo_k_pos, vespo_k_neg), _by_sign(tokens, vespo_lambda_pos, vespo_lambda_neg)
     weight = tokens.ratio.detach() * tokens._weight
     # One exponential, since W^k alone overflows float32 where the product is 0.
@@ -90,7 +99,10 @@ def vespo(
 
 
 def gmpo(tokens: Tokens, *, epsilon: float = 0.4, epsilon_high: float | None = None) -> Tensor:
-    """-A exp(mean of the row's log-ratios, each clipped on the side that A pushes it). Bounds are in log space."""
+    """Returns the GMPO loss: -A exp(the row's mean of clipped log-ratios).
+
+    Each log-ratio is clipped on the side that A pushes it towards. The bounds are in log space.
+    """
     high, log_ratio, advantages = _upper(epsilon, epsilon_high), tokens.log_ratio, tokens.advantages
     _record_clipping(tokens, below=log_ratio < -epsilon, above=log_ratio > high)
     clipped = torch.where(advantages > 0, at_most(log_ratio, high), at_least(log_ratio, -epsilon))
@@ -98,12 +110,12 @@ def gmpo(tokens: Tokens, *, epsilon: float = 0.4, epsilon_high: float | None = N
 
 
 def importance_sampling(tokens: Tokens) -> Tensor:
-    """-A rho, unclipped."""
+    """Returns the unclipped importance sampling loss: -A rho."""
     return -tokens.advantages * tokens.ratio
 
 
 def reinforce(tokens: Tokens) -> Tensor:
-    """-A p (Williams 1992)."""
+    """Returns the REINFORCE loss: -A p (Williams 1992)."""
     return -tokens.advantages * tokens.logps
 
 
@@ -116,19 +128,22 @@ def clip_cov(
     clip_cov_lb: float = 1.0,
     clip_cov_ub: float = 5.0,
 ) -> Tensor:
-    """PPO's clip, but 0 on a few tokens drawn from the unclipped ones whose covariance is within the bounds."""
+    """Returns the Clip-Cov loss: PPO's, but 0 on a few random unclipped tokens with covariance within the bounds."""
     return torch.where(tokens._picked, 0, ppo(tokens, epsilon=epsilon, epsilon_high=epsilon_high))
 
 
 def kl_cov(tokens: Tokens, *, kl_cov_ratio: float = 2e-4, kl_cov_coef: float = 1.0) -> Tensor:
-    """-A rho, plus a multiple of |z| on the few tokens of largest covariance."""
+    """Returns the KL-Cov loss: -A rho, plus kl_cov_coef |z| on the few tokens of largest covariance."""
     return importance_sampling(tokens) + kl_cov_coef * torch.where(tokens._picked, tokens.log_ratio.abs(), 0)
 
 
 def dppo_tv(
     tokens: Tokens, *, epsilon: float = 0.2, epsilon_high: float | None = None, dppo_weight_max: float = 20.0
 ) -> Tensor:
-    """-A p sg(min(rho, w_max)), but 0 once the token's probability has moved by more than epsilon as A pushes it."""
+    """Returns the DPPO loss with a total-variation trust region: -A p sg(min(rho, w_max)).
+
+    It is 0 once the token's probability has moved by more than epsilon in the direction that A pushes it.
+    """
     moved = capped_exp(tokens.logps) - capped_exp(tokens.old_logps)
     return _within(tokens, moved < -epsilon, moved > _upper(epsilon, epsilon_high), dppo_weight_max)
 
@@ -136,7 +151,7 @@ def dppo_tv(
 def dppo_kl(
     tokens: Tokens, *, epsilon: float = 0.2, epsilon_high: float | None = None, dppo_weight_max: float = 20.0
 ) -> Tensor:
-    """As `dppo_tv`, with the move measured by the KL between the old and new chances of this token or any other."""
+    """Returns the loss of `dppo_tv`, with the move measured by the binary KL: this token against all the others."""
     old, new = tokens.old_logps, tokens.logps.detach()
     old_rest, new_rest = (-logps.clamp(max=0).expm1() for logps in (old, new))
     kl = capped_exp(old) * (old - new) + torch.xlogy(old_rest, old_rest) - torch.xlogy(old_rest, new_rest)
@@ -145,12 +160,12 @@ def dppo_kl(
 
 
 def topr(tokens: Tokens, *, topr_threshold: float = 0.0) -> Tensor:
-    """-A p, times sg(min(rho, 1)) unless A is above the threshold (Le Roux et al. 2025)."""
+    """Returns the TOPR loss: -A p, times sg(min(rho, 1)) unless A is above the threshold (Le Roux et al. 2025)."""
     return reinforce(tokens) * torch.where(tokens.advantages > topr_threshold, 1, tokens.ratio.detach().clamp(max=1))
 
 
 def opmd(tokens: Tokens, *, opmd_tau: float = 1.0) -> Tensor:
-    """-A p / (1 + tau): online policy mirror descent, as Trinity-RFT has it."""
+    """Returns the loss of online policy mirror descent, as in Trinity-RFT: -A p / (1 + tau)."""
     return reinforce(tokens) / (1 + opmd_tau)
 
 
@@ -246,10 +261,11 @@ FunctionT = TypeVar("FunctionT", bound=Callable[..., Tensor])
 
 
 def register_surrogate(name: str) -> Callable[[FunctionT], FunctionT]:
-    """Decorator: make `function(tokens, **parameters) -> (B, T) loss` available as `Objective(surrogate=name)`.
+    """Returns a decorator that registers a surrogate loss, for use as `Objective(surrogate=name)`.
 
-    `tokens` has `log_ratio`, `ratio`, `logps`, `old_logps`, `advantages` and `mask`, each (B, T). The function's
-    further parameters need defaults, and become options of the objective.
+    The surrogate is `function(tokens, **parameters)`, and returns a (B, T) loss; the objective masks, weights and
+    reduces it. `tokens` has `log_ratio`, `ratio`, `logps`, `old_logps`, `advantages` and `mask`, each (B, T). The
+    function's further parameters need defaults, and become options of the objective.
     """
 
     def decorate(function: FunctionT) -> FunctionT:

@@ -1,4 +1,4 @@
-"""Reads an objective out of a config with TRL's names and defaults."""
+"""Translates a config with TRL's names and defaults into the objective's options."""
 
 import difflib
 from collections.abc import Mapping
@@ -32,7 +32,7 @@ _CORRECTION = {
 
 
 def options_from_trl(config: Any) -> tuple[str, dict[str, Any]]:
-    """A preset's name and its overrides. Fields that TRL would not read under this config are left out."""
+    """Returns the preset and overrides for a TRL config. Fields that TRL would not read under it are left out."""
     given = dict(config if isinstance(config, Mapping) else vars(config))
     _refuse_misspellings(given)
     given = _TRL_DEFAULTS | given
@@ -70,7 +70,7 @@ def _correction_mode(given: Mapping[str, Any]) -> str | None:
 
 
 def _refuse_misspellings(given: Mapping[str, Any]) -> None:
-    """A TRL config has some 190 fields that are not about the objective, so only near misses are refused."""
+    """Raises on a near miss of an objective field's name. Other names pass: TRL has some 190 unrelated fields."""
     parameters = {name for surrogate in SURROGATES.values() if surrogate.built_in for name in surrogate.defaults}
     known = sorted({"loss_type", "max_completion_length", *_ALWAYS, *_CONTROLLER, *_CORRECTION, *parameters})
     for name in given:

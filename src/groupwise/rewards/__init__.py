@@ -1,4 +1,4 @@
-"""Built-in rewards. A recipe can name each of them. docs/rewards.md describes them."""
+"""Built-in reward functions. A recipe can name each of them, and docs/rewards.md describes them."""
 
 from groupwise.rewards.correctness import exact_match, final_number, multiple_choice
 from groupwise.rewards.judging import judge

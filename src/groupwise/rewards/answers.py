@@ -1,4 +1,4 @@
-"""The one reading of "the final answer", for completions, gold answers and votes alike."""
+"""Extracts the final answer from a text. Completions, gold answers and majority votes all use these rules."""
 
 import re
 from collections.abc import Iterator
@@ -31,30 +31,32 @@ _ANSWER_LINE = re.compile(
 _HASHES = re.compile(r"(?<!#)####(?!#)(?=[^\n#]*\s*\Z| *[-$]*\d[\d,./]*(?<!\.) *$)", re.MULTILINE)
 _OPENS_AN_EXPLANATION = re.compile(r"(?!.*\b(?:answer|result|total) is\b)(?:[A-Z][a-z']+|I),? (?:\S+ ){2,}\S+[.:]")
 _GOES_ON = re.compile(r"\n|\b(?:so|therefore|thus|hence|answer|total)\b", re.IGNORECASE)
-# What follows an answer and only explains it. An alternative is no such thing.
+# An explanation after an answer. Text that offers an alternative answer does not count as one.
 _REMARK = re.compile(
     rf"(?<=\S)(?:,? (?:since|because)\b|, (?:which|where|as)\b| \((?=[^()]*(?<![\\a-z])[a-z]{{3}}[^()]*\)\.?\Z))"
     rf"(?!.*\b{ALTERNATIVE}\b)[^\n]*\Z",
 )
 _BETWEEN_BOXES = re.compile(rf"[\s$,]*(?:\\text\{{ ?)?(?:(?P<either>{ALTERNATIVE})|and|,) ?\}}?[\s$]*", re.IGNORECASE)
-_MOST_CHARACTERS = 100_000  # of a completion's end that are read
+_MOST_CHARACTERS = 100_000  # read from the end of a completion
 _LONGEST_WITH_A_REMARK = 1000
-_MOST_MARKS = 4  # inside each other
+_MOST_MARKS = 4  # levels of nested markers
 
 
 class Answer(NamedTuple):
+    """An extracted answer. `marked` says that it came from answer tags, a box, an `Answer:` line or `####`."""
+
     text: str  # empty if there is none
     marked: bool = False
 
 
 def opens_reasoning(prompt: str) -> bool:
-    """Whether a rendered prompt ends with a tag such as <think>, so that the completion starts inside its reasoning."""
+    """Returns whether a rendered prompt ends with a tag such as <think>, so the completion starts in its reasoning."""
     end = prompt.rstrip().removesuffix("thought").removesuffix("<|message|>")
     return end.endswith(tuple(opening for opening, _ in REASONING))
 
 
 def after_reasoning(completion: str, think_prefilled: bool = False) -> str:
-    """All after the reasoning. Nothing if that never ends, since there is no answer yet."""
+    """Returns the text after the reasoning block, or "" if the block never closes and so there is no answer yet."""
     end = max(completion.rfind(closing) + len(closing) if closing in completion else 0 for _, closing in REASONING)
     said = completion[end:]
     if (think_prefilled and not end) or any(opening in said for opening, _ in REASONING):
@@ -63,13 +65,16 @@ def after_reasoning(completion: str, think_prefilled: bool = False) -> str:
 
 
 def tagged_answer(said: str) -> str | None:
-    """What the last answer tags hold."""
+    """Returns the content of the last answer tags, such as <answer>...</answer>, or None."""
     found = _TAGGED.findall(said[-_MOST_CHARACTERS:])
     return found[-1][1].strip() if found else None
 
 
 def final_answer(completion: str, think_prefilled: bool = False) -> Answer:
-    """After the reasoning: what answer tags hold, or else the last box, `Answer:` line or `####`, or else all of it."""
+    """Extracts a completion's final answer from the text after its reasoning.
+
+    That is the content of answer tags, or else the last box, `Answer:` line or `####`, or else the whole text.
+    """
     answer = Answer(after_reasoning(completion, think_prefilled)[-_MOST_CHARACTERS:])
     for _ in range(_MOST_MARKS):
         if (inner := tagged_answer(answer.text)) is None and (inner := _last_marked(answer.text)) is None:
@@ -79,7 +84,7 @@ def final_answer(completion: str, think_prefilled: bool = False) -> Answer:
 
 
 def without_remark(answer: Answer) -> Answer:
-    """A marked answer such as "18 (9 eggs at $2)" or "5, since k=2", without what explains it."""
+    """Strips a trailing explanation from a marked answer, as in "18 (9 eggs at $2)" or "5, since k=2"."""
     if answer.marked and len(answer.text) < _LONGEST_WITH_A_REMARK and (remark := _REMARK.search(answer.text)):
         before = answer.text[: remark.start()]
         return Answer(before, marked=True) if re.search(r"[\d\\]", before) else answer
@@ -87,7 +92,7 @@ def without_remark(answer: Answer) -> Answer:
 
 
 def bare(text: str) -> str:
-    r"""Without what only dresses an answer: bold, dollar signs, \text{} and a full stop."""
+    r"""Strips the formatting around an answer: bold, math delimiters, \text{} and a final full stop."""
     for _ in range(_MOST_MARKS):
         text = re.sub(r"(?:(?<!\\right)\.|(?<!\\)\\[,;!])\Z", "", text.strip())
         match = re.fullmatch(
@@ -117,7 +122,7 @@ def _last_marked(text: str) -> str | None:
 
 
 def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
-    """The start, end and content of each. One that is never closed holds no answer."""
+    r"""Yields the start, end and content of each \boxed{}. One that is never closed has empty content."""
     end = 0
     while match := _BOX.search(text, end):
         depth, end, content = 1, match.end(), match[1]
@@ -131,7 +136,7 @@ def _boxes(text: str) -> Iterator[tuple[int, int, str]]:
 
 
 def _joined(text: str, boxes: list[tuple[int, int, str]]) -> str:
-    """The last box. Boxes that stand side by side are one answer: a list, or alternatives."""
+    """Returns the last box's content. Adjacent boxes are joined into one answer: a list, or alternatives."""
     start, _, content = boxes.pop()
     contents, joiner = [content], ", "
     while boxes and start - boxes[-1][1] < 40 and (between := _BETWEEN_BOXES.fullmatch(text, boxes[-1][1], start)):

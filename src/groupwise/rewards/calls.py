@@ -1,4 +1,4 @@
-"""One call of a reward function and what comes of it, in a form that can pass between processes."""
+"""Records of one call to a reward function and of its result. They can be pickled, to pass between processes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from groupwise.calling import own_copy
 
 @dataclass
 class Outcome:
-    """What a call returned and logged. `size` is its number of completions."""
+    """The result of a reward call, and what it logged. `size` is its number of completions."""
 
     size: int
     result: Any = None
@@ -26,19 +26,23 @@ class Outcome:
 
 
 class Failure(NamedTuple):
+    """A reward call that raised, crashed its worker or timed out."""
+
     how: str | None  # as in "raised KeyError". None if it ran past its time limit
     cause: BaseException | None = None
 
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments of one call to a reward function."""
+
     name: str  # the reward's
     rows: Sequence[int]  # the completions that it scores
     arguments: dict[str, Any]
     loggers: Sequence[str] = ()  # which of log_metric and log_extra it gets
 
     def made(self, function: Callable[..., Any]) -> Outcome:
-        """The result of an async function is still to be awaited."""
+        """Calls `function` with these arguments. An async function's result is left for the caller to await."""
         outcome = Outcome(len(self.rows))
         outcome.result = function(**self.arguments, **{name: getattr(outcome, name) for name in self.loggers})
         return outcome

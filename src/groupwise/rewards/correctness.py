@@ -20,7 +20,7 @@ _ANOTHER_LETTER = re.compile(rf"[^\n.]{{0,60}}?(?:\b{ALTERNATIVE} |\band |[,/] ?
 
 
 def refuse_an_index(answer: Any, choices: Any = None) -> None:
-    """Beside a list of choices, a whole number is a place in it, which no model is asked to write."""
+    """Raises if the gold answer is an index into `choices`, which only `multiple_choice` can compare with."""
     for gold in golds_in(answer) if (texts := _choices(choices)[1]) else ():
         if re.fullmatch(r"\d+(\.0)?", gold.text) and (gold.is_number or gold.text not in texts):
             raise GroupwiseError(
@@ -44,9 +44,10 @@ def _check_letter(answer: Any, choices: Any = None) -> None:
 
 @correctness(_check_text)
 def exact_match(completion: str, answer: Any, *, think_prefilled: bool = False) -> float | None:
-    """1 if the final answer is `answer`, or one of a list, but for spaces around it. None if `answer` is empty.
+    """Returns 1 if the final answer is exactly `answer`, apart from surrounding spaces, and 0 otherwise.
 
-    An answer that is stored as a number matches any spelling of that number.
+    `answer` may be a list of accepted answers. One that is stored as a number matches any spelling of that number. An
+    empty `answer` gives None. The trainer sets `think_prefilled` if the chat template opened the reasoning block.
     """
     if not (golds := golds_in(answer, as_text=True)):
         return None
@@ -59,9 +60,10 @@ def exact_match(completion: str, answer: Any, *, think_prefilled: bool = False) 
 
 @correctness(_check_number)
 def final_number(completion: str, answer: Any, *, think_prefilled: bool = False) -> float | None:
-    """1 if the final answer's last number equals `answer`. None if `answer` is empty.
+    """Returns 1 if the last number in the final answer equals `answer`, and 0 otherwise.
 
     "$1,200.00" is 1200 and "3/4" is 0.75. `answer` is a number, a worked solution that marks one, or a list of these.
+    An empty `answer` gives None. The trainer sets `think_prefilled` if the chat template opened the reasoning block.
     """
     expected = _gold_numbers(answer)
     return float(stated_number(final_answer(completion, think_prefilled)) in expected) if expected else None
@@ -71,16 +73,17 @@ def final_number(completion: str, answer: Any, *, think_prefilled: bool = False)
 def multiple_choice(
     completion: str, answer: Any, choices: Any = None, *, think_prefilled: bool = False
 ) -> float | None:
-    """1 if the final answer picks the right choice and no other, by its letter or its text. None if `answer` is empty.
+    """Returns 1 if the final answer picks the right choice and no other, by letter or by text, and 0 otherwise.
 
-    `answer` is a letter, an index from 0 into `choices`, or the text of one of them.
+    `answer` is a letter, a zero-based index into `choices`, or the text of one of them. An empty `answer` gives None.
+    The trainer sets `think_prefilled` if the chat template opened the reasoning block.
     """
     expected = _gold_letters(answer, choices)
     return float(stated_letter(final_answer(completion, think_prefilled), choices) in expected) if expected else None
 
 
 def stated_letter(answer: Answer, choices: Any = None) -> str | None:
-    """The letter of the one choice that an answer picks."""
+    """Returns the letter of the choice that an answer picks, or None unless it picks exactly one."""
     text, (_, texts) = bare(answer.text), _choices(choices)
     if match := _ONE_LETTER.fullmatch(text):
         return match[1].upper()
@@ -131,7 +134,7 @@ def _gold_letters(answer: Any, choices: Any) -> set[str]:
 
 
 def _choices(choices: Any) -> tuple[list[str], list[str]]:
-    """Their own labels, if they have any as in ARC, and their texts."""
+    """Returns the choices' labels, if they have their own as in ARC, and their texts."""
     choices = choices.tolist() if hasattr(choices, "tolist") else literal(choices) or choices
     if isinstance(choices, Mapping):
         labels, texts = (

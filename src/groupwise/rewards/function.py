@@ -1,4 +1,4 @@
-"""One user's reward function: what it asks for, how it is called, and what it may return."""
+"""Adapts one reward function: finds its arguments from its signature, builds its calls and validates its results."""
 
 import inspect
 import math
@@ -24,7 +24,7 @@ def _messages(_: Prompt, rollout: Rollout) -> list[Any]:
 
 
 def _said(_: Prompt, rollout: Rollout) -> str:
-    """Without tool calls, whose arguments would pass for an answer."""
+    """Returns the completion's text without tool calls, whose arguments could be mistaken for an answer."""
     last = next((each for each in reversed(rollout.messages) if each["role"] == "assistant"), {})
     return last["content"] if "tool_calls" in last else rollout.text
 
@@ -52,11 +52,11 @@ RESERVED_NAMES = frozenset({*_PER_COMPLETION, *_PER_BATCH, *_BATCH_EXTRAS})
 
 
 class RewardError(GroupwiseError):
-    """A reward function raised or hung. Its own exception is the cause."""
+    """The error for a reward function that raised or timed out. Its own exception, if any, is the cause."""
 
 
 def factory(function: Factory) -> Factory:
-    """Marks a built-in that makes a reward from its settings."""
+    """Marks a built-in as a factory: a function that takes settings and returns a reward."""
     function.makes_a_reward = True  # type: ignore[attr-defined]
     return function
 
@@ -75,6 +75,8 @@ def correctness(check_row: Callable[..., object] = lambda **_: None) -> Callable
 
 
 class RewardFunction:
+    """A reward function and its calling convention: once per completion, or once per batch as in TRL."""
+
     def __init__(self, function: Callable[..., Any], name: str) -> None:
         self.function, self.name = function, name
         if getattr(function, "makes_a_reward", False):
@@ -107,7 +109,7 @@ class RewardFunction:
 
     @property
     def concurrency(self) -> int | None:
-        """Its own cap on async calls at a time, if it has one."""
+        """Returns the function's own limit on concurrent async calls, or None."""
         return getattr(self._inner, "concurrency", None)
 
     @property
@@ -116,11 +118,12 @@ class RewardFunction:
         return not is_async and not getattr(self._inner, "holds_a_model", False)
 
     def names(self, column: str) -> bool:
-        """Whether one of its parameters is that column."""
+        """Returns whether the function has a parameter for this column."""
         names = [*self._named, *[_VERL_GOLD_HOME] * bool(self._verls_gold)]
         return any(find_column({column: None}, name) for name in names)
 
     def reads(self, column: str) -> bool:
+        """Returns whether the function may read this column, by name or through **kwargs."""
         return self._takes_everything or self.names(column) or (self.checks_correctness and column == "choices")
 
     def check_columns(self, prompt: Prompt) -> None:
@@ -153,7 +156,10 @@ class RewardFunction:
                 raise GroupwiseError(f"{label(place)}, for the reward {self.name!r}: {error}") from error
 
     def calls(self, pairs: Sequence[Pair], state: Any, rows: Sequence[int] | None = None) -> list[Call]:
-        """The calls that score these `rows` of `pairs`. Their arguments are copies, which a reward may change."""
+        """Builds the calls that score these `rows` of `pairs`.
+
+        The arguments are copies, so a reward may change them.
+        """
         rows = range(len(pairs)) if rows is None else rows
         arguments = [self._arguments(*pairs[row]) for row in rows]
         if self.per_completion:
@@ -162,7 +168,10 @@ class RewardFunction:
         return [self._batch_call(rows, arguments, state)]
 
     def scores(self, outcome: Outcome) -> list[float | None]:
-        """A call's result, checked. What a dict holds beside its score is added to what the call has logged."""
+        """Validates a call's result and returns its scores.
+
+        A dict's keys other than `score` are logged to `outcome`.
+        """
         returned = outcome.result
         results = [returned] if self.per_completion else _as_list(returned)
         if not isinstance(results, list | tuple) or len(results) != outcome.size:
@@ -202,7 +211,7 @@ class RewardFunction:
 
     @property
     def _verls_gold(self) -> str | None:
-        """The parameter that gets the gold answer of a row in verl's layout."""
+        """Returns the name of the parameter that takes the gold answer of a row in verl's layout, or None."""
         names = (_VERL_GOLD, *["answer"] * self.checks_correctness)
         return next((name for name in names if name in self._named), None)
 
@@ -232,7 +241,7 @@ class RewardFunction:
 
 
 def _as_list(returned: Any) -> Any:
-    """A batch's results, one for each completion. A dict of lists becomes a list of dicts."""
+    """Converts a batch result to a list with one entry per completion. A dict of lists becomes a list of dicts."""
     if isinstance(returned, Mapping) and isinstance(scores := _as_list(returned.get("score")), list | tuple):
         columns = {key: _as_list(values) for key, values in returned.items()}
         lists = {

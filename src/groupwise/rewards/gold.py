@@ -1,4 +1,4 @@
-"""A row's gold answer, as people store it. It is read whole, by the rules for a completion, or it is refused."""
+"""Parses a row's gold (reference) answer. It is read whole, by the same rules as a completion, or it is refused."""
 
 import ast
 import json
@@ -23,14 +23,16 @@ _LONGEST_LITERAL = 10_000
 
 
 class Gold(NamedTuple):
+    """One accepted answer."""
+
     text: str  # without its marker
-    is_number: bool = False  # it was stored as one, so its spelling means nothing
+    is_number: bool = False  # stored as a number, so any spelling of it matches
 
 
 def golds_in(answer: Any, *, as_text: bool = False) -> list[Gold]:
-    """Each answer that is accepted. Empty if the row has none.
+    """Returns every accepted answer in a row's `answer` cell, or an empty list if it has none.
 
-    With `as_text`, a list of several saved as text is refused, since that text may itself be the answer.
+    With `as_text`, a list of several that was saved as a string is refused, since that string may itself be the answer.
     """
     saved = literal(answer)
     if isinstance(saved, Mapping) and _keys_of(saved):
@@ -43,7 +45,7 @@ def golds_in(answer: Any, *, as_text: bool = False) -> list[Gold]:
 
 
 def worth_trying(answers: Sequence[Any]) -> Iterable[int]:
-    """The places of answers that stand for all: if these can be read, so can the others."""
+    """Returns the indices of a representative subset of `answers`: if these can be parsed, so can the others."""
     if set(map(type, answers)) == {str} and all(map(_PLAIN_NUMBER.fullmatch, answers)):
         return [0]
     firsts: dict[Hashable, int] = {}
@@ -53,7 +55,7 @@ def worth_trying(answers: Sequence[Any]) -> Iterable[int]:
 
 
 def _kind(answer: Any) -> Hashable:
-    """Equal for two answers of which both can be read or neither. None if there is no telling."""
+    """Returns a key shared only by answers that either all parse or all fail, or None if that cannot be told."""
     if type(answer) is not str:
         return int if type(answer) is int and answer.bit_length() < 64 else None
     if _PLAIN_NUMBER.fullmatch(answer):
@@ -63,7 +65,7 @@ def _kind(answer: Any) -> Hashable:
 
 
 def literal(cell: Any) -> Any:
-    """The list or dict that a table's cell spells, if it spells one."""
+    """Parses a cell that holds a list or dict as text. Returns None for any other cell."""
     if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{") and len(cell) <= _LONGEST_LITERAL:
         if _NUMPY_TEXTS.fullmatch(cell.strip()):  # it has no commas, so Python would join its texts
             cell = f"[{', '.join(re.findall(_QUOTED, cell))}]"
@@ -99,7 +101,7 @@ def _golds(answer: Any) -> list[Gold]:
 
 
 def _spellings(number: float) -> list[str]:
-    """A 0.1 that was stored in 32 bits is 0.10000000149011612, which stands for both."""
+    """Returns a float's decimal spellings. 0.10000000149011612 also gives 0.1, which it is in float32."""
     spellings = [str(number)]
     if 1e-30 < abs(number) < 1e7 and unpack("f", pack("f", float(short := f"{number:.7g}")))[0] == number:
         spellings.append(short)

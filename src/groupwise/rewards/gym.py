@@ -21,7 +21,14 @@ _ARITHMETIC = re.compile(rf"(?:\d++(?:\.\d++)?|(?:{_FUNCTIONS}|[A-Za-z_])(?!\w)|
 
 
 class ReasoningGym:
-    """Use `train` and `test` as data, and `correct` as the reward. `options` are the task's own."""
+    """A reasoning-gym task. Use `train` and `test` as data, and `correct` as the reward.
+
+    Args:
+        task: the task's name in reasoning-gym.
+        train_size, test_size: how many questions to generate for each split.
+        seed: picks the questions of both splits.
+        options: the task's own configuration.
+    """
 
     def __init__(
         self, task: str, *, train_size: int = 1000, test_size: int = 100, seed: int = 0, **options: Any
@@ -45,11 +52,12 @@ class ReasoningGym:
 
     @cached_property
     def test(self) -> list[dict[str, Any]]:
+        """Returns the held-out rows, each with `prompt`, `answer`, `task` and reasoning-gym's own `entry`."""
         return [self._row(entry) for entry in self._test]
 
     @cached_property
     def train(self) -> list[dict[str, Any]]:
-        """Without the test's questions, which a small task repeats under any seed."""
+        """Returns the training rows, without any question that is in `test`: a small task repeats under any seed."""
         held_out = {row["prompt"] for row in self.test}
         if not (rows := [self._row(entry) for entry in self._train if entry["question"] not in held_out]):
             raise GroupwiseError(f"Every question of {self._task} is among the test's. Lower test_size.")
@@ -59,7 +67,10 @@ class ReasoningGym:
     def correct(
         self, completion: str, task: str | None = None, entry: Any = None, *, think_prefilled: bool = False
     ) -> float | None:
-        """1 for a full score and else 0: partial credit goes to texts that merely hold the answer, or any answer."""
+        """Returns 1 if the final answer earns the task's full score, else 0. Another source's row gives None.
+
+        Partial credit is dropped, since scorers give it to text that merely contains the answer, or to any answer.
+        """
         if entry is None or task != self._task:
             return None  # a row of another source
         answer, is_marked = final_answer(completion, think_prefilled)
@@ -77,7 +88,7 @@ class ReasoningGym:
             return 0.0
 
     def _is_right(self, answer: str, entry: dict[str, Any]) -> bool:
-        """By the task's scorer, apart from those that give a full score to wrong answers."""
+        """Applies the task's scorer, or a stricter check for tasks whose scorer gives wrong answers a full score."""
         gold = entry["answer"]
         if self._task == "game_of_life_halting":  # any text counts as True
             return answer.casefold() == gold.casefold()
@@ -100,7 +111,10 @@ class ReasoningGym:
 
 
 def _is_inert(answer: str) -> bool:
-    """Some scorers hand the answer to `eval`. They only get a literal, or a formula without quotes and attributes."""
+    """Returns whether an answer is safe for a scorer that passes it to `eval`.
+
+    It must be a literal, or a formula without quotes and attributes.
+    """
     try:
         ast.literal_eval(answer)
     except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):

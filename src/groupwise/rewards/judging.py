@@ -1,4 +1,4 @@
-"""A language model as the judge, behind an OpenAI-style URL."""
+"""An LLM-as-a-judge reward, through an OpenAI-compatible API."""
 
 import asyncio
 import json
@@ -50,13 +50,18 @@ def judge(
     concurrency: int = 16,
     temperature: float | None = 0.0,
 ) -> Callable[..., Any]:
-    """From 0 to 1, as `model` at `url` grades by `rubric`. A verdict without a score is an error, never a 0.
+    """Returns an async reward that has a language model grade each completion, from 0 to 1.
+
+    A verdict without a score is an error, never a 0.
 
     Args:
-        url: the API's base, such as http://localhost:8000/v1.
-        reference_column: holds a reference answer to show the judge.
+        url: the base of an OpenAI-compatible API, such as http://localhost:8000/v1.
+        model: the judge's name on that server.
+        rubric: the grading instructions. The request for a score from 0 to 10 is added to them.
+        reference_column: the column with a reference answer to show the judge.
         api_key_env: the environment variable with the key. No other key is ever sent.
-        temperature: None leaves it to the server.
+        concurrency: the most requests in flight at a time.
+        temperature: the judge's sampling temperature. None leaves it to the server.
     """
     base_url = address("judge's url", url).without_suffix("/chat/completions")
     key = "none" if optional(text)("api_key_env", api_key_env) is None else os.environ.get(api_key_env or "")
@@ -87,6 +92,8 @@ def judge(
 
 
 class _Server:
+    """A client for the judge's server, which retries rate limits and transient errors."""
+
     def __init__(self, url: Url, key: str, model: str, temperature: float | None) -> None:
         self._url, self._openai = url, optional_package("openai", "judge")
         self._settings = {"model": model} | ({} if temperature is None else {"temperature": temperature})
@@ -131,14 +138,14 @@ class _Server:
                 is_limited = status == 429 and "insufficient_quota" not in str(error)
                 may_pass = is_limited or status is None or status == 408 or status >= 500
                 if not may_pass or attempt >= (_ATTEMPTS_WHEN_LIMITED if is_limited else _ATTEMPTS):
-                    # Not as the cause, since a server may quote the key.
+                    # The cause is not chained, since a server may quote the key.
                     raise GroupwiseError(f"the judge at {self._url} did not answer: {error}") from None
                 pause = max(_retry_after(error), min(_FIRST_WAIT * 2 ** (attempt - 1), _LONGEST_WAIT))
             await asyncio.sleep(pause * _JITTER.uniform(1, 1.25))
 
 
 def _retry_after(error: Any) -> float:
-    """The seconds that the server asks to wait, as a number or until a date."""
+    """Returns the seconds to wait according to the Retry-After header, which holds a number or a date."""
     asked = error.response.headers.get("retry-after", "") if hasattr(error, "response") else ""
     if re.fullmatch(r"\d+(\.\d+)?", asked):
         return float(asked)
@@ -148,7 +155,7 @@ def _retry_after(error: Any) -> float:
 
 
 def _score(verdict: str) -> float:
-    """The last grade, as a share of 10 or of the scale that the judge names."""
+    """Parses a verdict's last grade, as a fraction of 10 or of the scale that the judge names."""
     labels = list(_SCORE_LABEL.finditer(said := after_reasoning(verdict)))
     if labels and (match := _GRADE.match(said, labels[-1].end())):
         grade, scale = float(match[1].replace(",", ".")), float(match[2] or 10)

@@ -1,4 +1,4 @@
-"""A time limit on plain functions that leaves them on the main thread, where their own signals work."""
+"""A timeout for synchronous rewards that keeps them on the main thread, where their own signal handlers work."""
 
 import faulthandler
 import os
@@ -21,14 +21,14 @@ _LAST_RESORT_SECONDS = 60
 
 
 class Overdue(BaseException):
-    """Not an Exception, which the function might catch."""
+    """The interruption of a call that timed out. It is not an `Exception`, which the function might catch."""
 
 
 class TimeLimit:
-    """Interrupts a call after `seconds`, by SIGVTALRM, since math-verify and others claim SIGALRM.
+    """A context in which `call` is interrupted after `seconds`.
 
-    A call that is inside compiled code notices neither that nor Ctrl-C, and can be ended only with its process.
-    `before_exit` is then called on another thread, to save the run.
+    It uses SIGVTALRM, since math-verify and others claim SIGALRM. A call inside compiled code notices neither that nor
+    Ctrl-C, and can be ended only with its process. `before_exit` is then called on another thread, to save the run.
     """
 
     def __init__(self, seconds: float | None, before_exit: Callable[[GroupwiseError], object] | None) -> None:
@@ -55,6 +55,7 @@ class TimeLimit:
         self._closing.close()
 
     def call(self, name: str, function: Callable[[], Any]) -> Any:
+        """Returns `function()`, or raises `Overdue` if it times out. `name` is the reward's, for error messages."""
         if not self._on_main_thread:
             return function() if self._seconds is None else _on_another_thread(self._seconds, function)
         self._interrupt_at = monotonic() + (self._seconds or float("inf"))
@@ -69,11 +70,14 @@ class TimeLimit:
             if self._seconds:
                 signal.setitimer(signal.ITIMER_VIRTUAL, 0)
                 faulthandler.cancel_dump_traceback_later()
-            with self._returning:  # for good, if the run is being saved in this thread's place
+            with self._returning:  # blocks forever if the watcher is saving the run before it exits
                 pass
 
     def _stuck_here_so_set_reward_workers(self, function: Callable[[], Any]) -> Any:
-        """Compiled code that keeps the GIL stops the watcher too. All we can print then is a trace with this name."""
+        """Starts the timers and calls the function. This method's name is a message to the user.
+
+        Compiled code that holds the GIL stops the watcher too, and then only a traceback can be printed.
+        """
         if self._seconds:
             signal.setitimer(signal.ITIMER_VIRTUAL, self._seconds, _TICK_SECONDS)  # for Python's own long loops
             if self._before_exit and sys.__stderr__:
@@ -87,8 +91,11 @@ class TimeLimit:
             raise Overdue
 
     def _watch(self, received: socket.socket, usual: int) -> None:
-        """Signals reach this thread as bytes, also while the main thread cannot handle them."""
-        asked: tuple[int, float] | None = None  # to stop: by which signal, and when
+        """Runs the watcher thread, which interrupts an overdue call and exits the process if that has no effect.
+
+        Signals reach it as bytes on the wakeup socket, even while the main thread cannot handle them.
+        """
+        asked: tuple[int, float] | None = None  # a request to stop: its signal and time
         main, unanswered = threading.main_thread().ident or 0, 0
         while not self._closed.is_set():
             with suppress(TimeoutError):

@@ -1,4 +1,4 @@
-"""Mathematical equivalence, by math-verify."""
+"""The `math_equal` reward, which checks mathematical equivalence with math-verify."""
 
 import logging
 import re
@@ -41,9 +41,11 @@ def _check(answer: Any, choices: Any = None) -> None:
 
 @correctness(_check)
 def math_equal(completion: str, answer: Any, *, think_prefilled: bool = False) -> float | None:
-    r"""1 if the final answer equals `answer` as mathematics: \frac{1}{2} is 0.5. None if `answer` is empty.
+    r"""Returns 1 if the final answer is mathematically equal to `answer`, as \frac{1}{2} is to 0.5, and 0 otherwise.
 
-    `answer` is LaTeX, a number, a word, a worked solution that marks its result, or a list of these.
+    `answer` is LaTeX, a number, a word, a worked solution that marks its result, or a list of these. An empty `answer`
+    gives None. The trainer sets `think_prefilled` if the chat template opened the reasoning block. Needs the `math`
+    extra.
     """
     optional_package("math_verify", "math")
     if not (golds := _gold_formulas(answer)):
@@ -63,7 +65,10 @@ def _gold_formulas(answer: Any) -> list[str]:
 
 
 def _stated_formula(answer: Answer) -> str | None:
-    """The answer if it is a formula or a word. In prose, the last formula or number, unless it is one of several."""
+    """Returns the formula to compare: the whole answer if it is a formula or words alone.
+
+    From prose it takes the last formula or number, or None if that is one of several alternatives.
+    """
     text = bare((answer := without_remark(answer)).text)
     has_words = any(_COMMAND_OR_WORD.findall(text))
     if _WORDS.fullmatch(text) or (not has_words and not _FORMULA.search(text)):
@@ -110,7 +115,7 @@ def _equal(gold: str, given: str) -> bool:
 
 
 def _without_unit(formula: str) -> tuple[str, set[str]]:
-    """The formula, and those words of its unit that change what it means, such as p.m."""
+    """Returns the formula without its unit, and the unit's words that change its meaning, such as p.m."""
     formula = formula.removeprefix(r"\displaystyle").strip()
     if (unit := _UNIT.search(formula[-100:])) is None or not (value := formula[: -len(unit[0])].strip()):
         return formula, set()
@@ -121,7 +126,7 @@ def _without_unit(formula: str) -> tuple[str, set[str]]:
 
 
 def _exactly(formula: str) -> str:
-    """With decimals as fractions, since math-verify rounds them to six places."""
+    """Rewrites long decimals as fractions, since math-verify rounds them to six places."""
     if "%" not in formula and (number := whole_number(formula)) is not None:
         return _latex(number)
 
@@ -132,7 +137,7 @@ def _exactly(formula: str) -> str:
 
 
 def _apart(expected: Any, found: Any) -> bool:
-    """Whether two numbers differ that are both so small that math-verify takes them for 0."""
+    """Returns whether two numbers differ although both are so small that math-verify treats them as 0."""
     if not all(getattr(each, "is_number", False) for each in (expected, found)):
         return False
     first, second = (each.evalf(30) for each in (expected, found))

@@ -1,4 +1,4 @@
-"""The one reading of "a number": as a whole text, or as the number that a completion gives."""
+"""Parses numbers for the rewards: a text that is one number, or the number that a completion gives as its answer."""
 
 import re
 from decimal import Decimal
@@ -45,13 +45,13 @@ _LARGEST_POWER = 1000
 
 
 def whole_number(text: str) -> Fraction | None:
-    r"""The value of a text that is one number and nothing else, such as -$1,200.50, 1e-06, 3/4 or \frac{3}{4}."""
+    r"""Parses a text that is one number and nothing else, such as -$1,200.50, 1e-06, 3/4 or \frac{3}{4}. Else None."""
     match = _WHOLE.fullmatch(_plain(bare(text)))
     return _value(match) if match else None
 
 
 def stated_number(answer: Answer) -> Fraction | None:
-    """An answer's last number. None if that is part of a formula, or is offered as one of several."""
+    """Returns an answer's last number, or None if that is part of a formula or one of several alternatives."""
     answer = without_remark(answer)
     if (number := whole_number(answer.text)) is not None:
         return number
@@ -76,7 +76,7 @@ def stated_number(answer: Answer) -> Fraction | None:
 
 
 def offers_several(text: str) -> bool:
-    """Whether its last number is one of several alternatives, as in "11 or 13" or "11, 12, 13"."""
+    """Returns whether a text's last number is one of several alternatives, as in "11 or 13" or "11, 12, 13"."""
     text = _plain(text)
     matches = list(_NUMBER.finditer(text))
     if len(matches) < 2 or _value(matches[-2]) == _value(matches[-1]):
@@ -91,7 +91,7 @@ def offers_several(text: str) -> bool:
 
 
 def _plain(text: str) -> str:
-    """With LaTeX's separators and fractions written as in plain text."""
+    """Rewrites LaTeX and Unicode digit separators and fractions as plain text."""
 
     def fraction(match: re.Match[str]) -> str:
         return f"{match[1]} {match[2] or match[3]}/{match[4] or match[5]}"

@@ -1,6 +1,7 @@
-"""Kills reward workers and all that they started. As a program, it does so when the trainer dies, even of SIGKILL.
+"""Kills reward workers and every process that they started.
 
-They are found by a variable in their environment, which a process keeps when it leaves its parent or its session.
+Run as a program, it does so when the trainer dies, even of SIGKILL. The processes are found by an environment variable,
+which a process keeps when it leaves its parent or its session.
 """
 
 import os
@@ -16,7 +17,7 @@ _POLL_SECONDS = 0.2
 
 
 def kill_marked(mark: str) -> None:
-    """Those whose variable starts with `mark`, with their descendants and the groups that they lead."""
+    """Kills the processes whose variable starts with `mark`, their descendants and the process groups they lead."""
     while marked := [process for process in psutil.process_iter() if _mark_of(process).startswith(mark)]:
         family = list(marked)
         for process in marked:

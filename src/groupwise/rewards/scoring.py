@@ -1,4 +1,4 @@
-"""Runs all reward functions on some groups: plain ones here or in workers, and async ones together."""
+"""Scores groups with every reward function: synchronous ones here or in workers, and async ones concurrently."""
 
 import asyncio
 import math
@@ -27,12 +27,18 @@ _TRIALS = 3
 
 @dataclass(frozen=True, slots=True)
 class TrainerState:
+    """The training progress that a batch reward receives as `trainer_state`."""
+
     global_step: int
     max_steps: int
 
 
 class Scorer:
-    """`on_error` is "stop", "unscored", or the score that a failed call gives. `concurrency` caps each async reward."""
+    """A run's reward functions. Call it with groups to get their `Scores`.
+
+    `on_error` is "stop", "unscored", or the score that a failed call gives. `concurrency` limits the calls in flight
+    for each async reward.
+    """
 
     none_is_zero = False
 
@@ -72,14 +78,14 @@ class Scorer:
 
     @property
     def correctness_names(self) -> list[str]:
-        """Of the built-in rewards that check an answer."""
+        """Returns the names of the built-in rewards that check an answer."""
         return [name for name, reward in self.rewards.items() if reward.checks_correctness]
 
     def names_column(self, column: str) -> bool:
         return any(reward.names(column) for reward in self.rewards.values())
 
     def reads(self, column: str) -> bool:
-        """Whether a reward or the environment may get that column."""
+        """Returns whether a reward or the environment may receive this column."""
         return self._environment or any(reward.reads(column) for reward in self.rewards.values())
 
     def check_columns(self, prompt: Prompt) -> None:
@@ -95,7 +101,7 @@ class Scorer:
             reward.check_answers(rows, label)
 
     def in_use(self) -> AbstractContextManager[None]:
-        """Keeps the workers from one batch to the next."""
+        """Returns a context that keeps the worker processes alive from one batch to the next."""
         return nullcontext() if self._pool is None else self._pool.in_use()
 
     def __call__(self, groups: Sequence[Group], state: TrainerState) -> Scores:
@@ -115,7 +121,7 @@ class Scorer:
         return self._scores(made, [rollout for _, rollout in pairs])
 
     def _here(self, call: Call, limit: TimeLimit) -> Outcome | Failure:
-        """On the caller's thread, where signals work."""
+        """Runs a call on the caller's thread, where signals work."""
         try:
             return self._checked(call, limit.call(call.name, partial(call.made, self.rewards[call.name].function)))
         except Overdue:
@@ -125,7 +131,7 @@ class Scorer:
         return self._checked(call, failure)
 
     def _in_the_workers(self, reward: RewardFunction, pairs: Sequence[Pair], state: TrainerState) -> Made:
-        """A completion at a time, unless it is a batch function that turns out to compare its completions."""
+        """Runs a reward in the workers, one completion per call, unless it turns out to compare completions."""
         if reward.name not in self._comparing:
             calls = [call for row in range(len(pairs)) for call in reward.calls(pairs, state, [row])]
             made = self._from_the_pool(calls)
@@ -136,9 +142,11 @@ class Scorer:
         return self._from_the_pool(reward.calls(pairs, state))
 
     def _compares(self, reward: RewardFunction, pairs: Sequence[Pair], state: TrainerState, made: Made) -> bool:
-        """Whether it scores or logs the most varied group otherwise together than one by one, and not by chance.
+        """Returns whether a batch reward's result for one completion depends on the others.
 
-        A vote or a rank gives all the same score alone, so a trial in which all scores are equal proves nothing.
+        It scores the most varied group in one call, and looks for a repeatable difference from the scores and metrics
+        of single calls. A vote or a rank gives every lone completion the same score, so a trial in which all scores are
+        equal proves nothing.
         """
         if self._trials_passed[reward.name] >= _TRIALS:
             return False
@@ -195,7 +203,7 @@ class Scorer:
                     unstarted.close()  # or Python warns that it was never awaited
 
     async def _within_the_limit(self, outcome: Outcome) -> Outcome | Failure:
-        """Does not wait for a call to notice that it is cancelled, since it may be blocking."""
+        """Awaits an async result up to the timeout. It does not wait for the cancellation, since the call may block."""
         task, outcome.result = asyncio.create_task(without_blocking(outcome.result)), None
         try:
             await asyncio.wait([task], timeout=self.timeout)
@@ -222,7 +230,10 @@ class Scorer:
         return Failure(f"Reward {call.name!r} {how}")
 
     def _scores(self, made: Made, rollouts: list[Rollout]) -> Scores:
-        """Left unscored, a completion loses all its scores: the rest of its sum would pass for a low reward."""
+        """Collects the calls' results into `Scores`.
+
+        A completion left unscored by a failure loses all its scores, since a partial sum would look like a low reward.
+        """
         by_reward: dict[str, list[float | None]] = {name: [None] * len(rollouts) for name in self.rewards}
         extras: defaultdict[str, list[Any]] = defaultdict(lambda: [None] * len(rollouts))
         metrics, failed, errors = defaultdict[str, list[float]](list), set[int](), dict[str, str | None]()
@@ -259,6 +270,6 @@ class Scorer:
 
 
 def _is_mean(name: str, together: list[tuple[str, float]], apart: list[tuple[str, float]]) -> bool:
-    """Whether a metric has the same mean, which is what is logged, from one call as from many."""
+    """Returns whether a metric's logged mean is the same from one batch call as from single calls."""
     first, second = ([value for each, value in pairs if each == name] for pairs in (together, apart))
     return bool(second) and math.isclose(fmean(first), fmean(second), rel_tol=1e-4, abs_tol=1e-9)

@@ -1,4 +1,4 @@
-"""Rewards for the form of a completion, whatever it answers."""
+"""Rewards for a completion's format and length, whatever its answer."""
 
 import json
 import re
@@ -11,7 +11,11 @@ from groupwise.rewards.function import factory
 
 
 def valid_json(completion: str, *, think_prefilled: bool = False) -> float:
-    """1 if the final answer is a JSON object or array. A lone number would be too easy."""
+    """Returns 1 if the answer is a JSON object or array, and 0 otherwise. A lone number would be too easy.
+
+    The answer is the text after the reasoning, or the content of answer tags there. The trainer sets `think_prefilled`
+    if the chat template opened the reasoning block.
+    """
 
     def refuse(constant: str) -> None:
         raise ValueError(constant)
@@ -25,7 +29,7 @@ def valid_json(completion: str, *, think_prefilled: bool = False) -> float:
 
 
 def think_format(completion: str, *, think_prefilled: bool = False) -> float:
-    """1 for one block of reasoning at the start, such as <think>...</think>, and an answer after it.
+    """Returns 1 for one reasoning block at the start, such as <think>...</think>, and an answer after it. Else 0.
 
     `think_prefilled` says that the chat template wrote the opening tag. The trainer sets it.
     """
@@ -39,7 +43,7 @@ def think_format(completion: str, *, think_prefilled: bool = False) -> float:
 
 @factory
 def regex(pattern: str) -> Callable[..., float]:
-    """1 if `pattern` is found anywhere in the completion."""
+    """Returns a reward that gives 1 if the regular expression `pattern` matches anywhere in the completion, else 0."""
     try:
         compiled = re.compile(text("regex's pattern", pattern))
     except re.error as error:
@@ -53,7 +57,10 @@ def regex(pattern: str) -> Callable[..., float]:
 
 @factory
 def length_penalty(max_tokens: int, buffer: int) -> Callable[..., float]:
-    """DAPO's soft penalty (Yu et al. 2025, eq. 13): from 0 to -1 over the last `buffer` tokens before `max_tokens`."""
+    """Returns DAPO's soft overlong penalty as a reward (Yu et al. 2025, eq. 13).
+
+    It falls linearly from 0 to -1 over the last `buffer` tokens before `max_tokens`, and stays at -1 beyond.
+    """
     if whole(at_least=1)("max_tokens", max_tokens) < whole(at_least=1)("buffer", buffer):
         raise GroupwiseError(f"length_penalty's buffer of {buffer} must not exceed its max_tokens of {max_tokens}.")
 

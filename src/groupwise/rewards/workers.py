@@ -1,4 +1,4 @@
-"""Worker processes for plain rewards. Each is a loky pool of one, so that killing it costs no other call."""
+"""Worker processes for synchronous rewards. Each is a loky pool of one, so that killing it loses no other call."""
 
 import asyncio
 import multiprocessing
@@ -20,7 +20,7 @@ from groupwise.calling import described
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.calls import Call, Failure, Outcome
 
-_functions: dict[str, Callable[..., Any]] = {}  # in a worker
+_functions: dict[str, Callable[..., Any]] = {}  # filled only in a worker process
 
 
 class _Worker:
@@ -32,12 +32,12 @@ class _Worker:
         # Unlike spawn, loky does not run the user's script again in the worker.
         self.mark, self.pool = mark, ProcessPoolExecutor(1, env={VARIABLE: mark, "OMP_NUM_THREADS": "1"})
         self.pending: Future | None = self.pool.submit(_load, functions)
-        self.place: int | None = None  # of the call that it is making
+        self.place: int | None = None  # index of the call that it is running
         self.deadline = inf
 
 
 class WorkerPool:
-    """Workers start when they are first needed, and end with the outermost `in_use`."""
+    """A pool of reward workers. They start when first needed, and stop when the outermost `in_use` exits."""
 
     def __init__(self, size: int, functions: Mapping[str, Callable[..., Any]]) -> None:
         self._size, self._mark, self._numbers = size, uuid4().hex, count()
@@ -60,7 +60,10 @@ class WorkerPool:
                 self._reaper = None
 
     def outcomes(self, calls: Sequence[Call], seconds: float | None) -> Generator[tuple[int, Outcome | Failure]]:
-        """Each call's place and outcome, as they come. A call's time starts when a worker that is ready takes it."""
+        """Runs the calls, and yields each one's index and outcome as it finishes.
+
+        A call's timeout starts when a worker that is ready takes it.
+        """
         waiting = deque(enumerate(calls))
         try:
             while waiting or any(each.place is not None for each in self._workers):
