@@ -1,1 +1,1 @@
-"""The objective's guarantees, as checks on any policy loss."""
+"""The loss audit: tests any policy loss for the guarantees that groupwise's objective gives."""

@@ -1,4 +1,4 @@
-"""The small batches that a loss is tried on, keyed by the objective's keywords, and the edits made to them."""
+"""The small test batches that a loss is audited on, keyed by the objective's keywords, and edits to them."""
 
 from collections.abc import Collection, Iterable
 from random import Random
@@ -9,7 +9,7 @@ from torch import Tensor
 Batch = dict[str, Tensor]  # each (B, T), or (B,) for an input that is given per row
 
 LOG_PROBS = ("logps", "old_logps", "ref_logps", "sampling_logps")
-# What stands in padding, and in every position that a counterexample does not need.
+# The neutral values for padding, and for every position that a counterexample does not need.
 PLAIN = dict.fromkeys(LOG_PROBS, -1.0) | {"advantages": 1.0, "entropies": 1.0, "is_weights": 1.0}
 
 FULL = ("11111", "11111", "11111")
@@ -17,7 +17,10 @@ RAGGED = ("11000", "11111", "01101", "10000")  # with left padding and a tool's 
 
 
 def drawn(names: Iterable[str], per_row: Collection[str], mask: Iterable[str], drift: float, seed: int = 0) -> Batch:
-    """Ordinary values everywhere, padding included. The other policies lie within `drift` of `logps`."""
+    """Returns a seeded random batch with ordinary values everywhere, padding included.
+
+    The other policies' log-probs lie within `drift` of `logps`.
+    """
     valid = torch.tensor([[flag == "1" for flag in row] for row in mask])
 
     def uniform(name: str, low: float, high: float) -> Tensor:
@@ -38,7 +41,7 @@ def drawn(names: Iterable[str], per_row: Collection[str], mask: Iterable[str], d
 
 
 def filled(batch: Batch, where: Tensor, values: dict[str, float]) -> Batch:
-    """With these values in the positions `where`, in the inputs that have one for each token."""
+    """Returns the batch with `values` written at the positions `where`. Per-row inputs are left alone."""
     return {
         name: each.masked_fill(where, values[name]) if name in values and each.ndim == 2 else each
         for name, each in batch.items()
@@ -46,11 +49,12 @@ def filled(batch: Batch, where: Tensor, values: dict[str, float]) -> Batch:
 
 
 def cleaned(batch: Batch) -> Batch:
+    """Returns the batch with neutral values in its padding."""
     return filled(batch, ~batch["mask"], PLAIN)
 
 
 def widened(batch: Batch) -> Batch:
-    """With one more column, all padding."""
+    """Returns the batch with one more column, all padding."""
     return {
         name: torch.cat([each, torch.full_like(each[:, :1], PLAIN.get(name, 0))], 1) if each.ndim == 2 else each
         for name, each in batch.items()

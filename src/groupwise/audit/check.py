@@ -1,4 +1,4 @@
-"""`check_loss`: every check, on one loss."""
+"""`check_loss`, which runs every check of the audit on one loss."""
 
 import inspect
 import warnings
@@ -23,6 +23,8 @@ from groupwise.audit.subject import Subject
 
 @dataclass(frozen=True)
 class Finding:
+    """A fault that the audit found in a loss, with code that reproduces it."""
+
     kind: str
     message: str  # one sentence
     example: str  # Python that shows it, on the smallest input
@@ -33,6 +35,8 @@ class Finding:
 
 @dataclass(frozen=True)
 class Audit:
+    """The full result of auditing a loss: its findings, and notes on how it was called."""
+
     findings: list[Finding]
     inputs: list[str]  # the keywords that the loss was called with
     weighed_by: str | None  # what its micro-batches must be weighed by, if adding them is not enough
@@ -40,10 +44,14 @@ class Audit:
 
 
 def check_loss(loss_fn: Callable[..., Any], /) -> list[Finding]:
-    """Try a policy loss for faults that raise no error in training. An empty list means that none was found.
+    """Tests a policy loss for bugs that raise no error in training, such as padding that leaks into the gradient.
 
-    The loss names the objective's keywords, verl's or Trinity-RFT's. Each finding has a `kind`, a one-sentence
-    `message`, and an `example` that reproduces it. docs/audit.md lists the checks.
+    `loss_fn` is called by keyword on small CPU batches. Its parameters must have the tensor names of `Objective`, verl
+    or Trinity-RFT. docs/audit.md lists the checks.
+
+    Returns:
+        The findings, or an empty list if there are none. Each has a `kind`, a one-sentence `message`, and an `example`
+        that reproduces it.
     """
     named = inspect.isfunction(loss_fn) or inspect.isclass(loss_fn)
     name = loss_fn.__name__ if named else ""
@@ -51,7 +59,7 @@ def check_loss(loss_fn: Callable[..., Any], /) -> list[Finding]:
 
 
 def audited(loss_fn: Any, definition: str) -> Audit:
-    """`definition` is the code that sets `loss_fn` in the examples."""
+    """Runs every check on a loss. `definition` is the code that sets `loss_fn` in the examples."""
     if inspect.isclass(loss_fn):
         definition += "\nloss_fn = loss_fn(**loss_fn.default_args())"
     with _undisturbed():
@@ -88,7 +96,7 @@ def _faults(subjects: list[Subject]) -> Iterator[tuple[str, Evidence]]:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Gradients are on whatever the caller has set, its random state is kept, and odd inputs warn nobody."""
+    """Enables gradients whatever the caller has set, preserves its random state, and silences warnings."""
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng([]), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

@@ -1,4 +1,4 @@
-"""What a loss is told about the whole step: each argument as a value, and as the code that makes it in an example."""
+"""Builds the arguments that tell a loss about the whole step, such as token counts and verl's config."""
 
 import inspect
 import sys
@@ -27,14 +27,16 @@ _LIKE_VERL = {
 
 @dataclass(frozen=True)
 class Argument:
+    """An argument's value, and the code that makes it in an example."""
+
     value: Any
     code: str
     setup: tuple[str, ...] = ()  # lines that come before `code`
 
 
 def argument(keyword: str, function: Callable[..., Any], step: Batch, rows: slice) -> Argument:
-    """For the call that gets these `rows` of the step."""
-    # Live rows, since empty ones that a trainer counts are not the loss's fault. No trainer counts none.
+    """Returns the argument `keyword` for the call that gets these `rows` of the step."""
+    # Only non-empty rows count: a trainer that counts empty ones is not the loss's fault. No trainer passes 0.
     tokens, live_rows = int(step["mask"].sum()), max(int(step["mask"].any(1).sum()), 1)
     match keyword:
         case "plan":

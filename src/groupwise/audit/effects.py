@@ -1,4 +1,4 @@
-"""Inputs that a loss names and then does not use."""
+"""Checks for inputs and options that a loss accepts and then does not use."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,6 +16,7 @@ from groupwise.objective.objective import Objective
 
 
 def no_effect(subject: Subject) -> Iterator[Evidence | None]:
+    """Yields evidence for each input or option that has no effect, or that `logps` gets no gradient."""
     keywords, steps = subject.keywords, subject.steps(FULL)
     if not any(subject.call(step).gradient[0].any() for step in steps):
         yield smallest(_gets_no_gradient, subject, steps)
@@ -33,7 +34,10 @@ def no_effect(subject: Subject) -> Iterator[Evidence | None]:
 
 
 def switched_off(subject: Subject) -> list[str]:
-    """Inputs that only another setting puts to use. The code that reads them has escaped the other checks."""
+    """Returns the inputs that only another setting would use.
+
+    The other checks have not run the code that reads them.
+    """
     keywords = subject.keywords
     idle = [name for name, own in keywords.inputs.items() if own in keywords.named and name not in ("logps", "mask")]
     idle = [name for name in idle if not _is_used(subject, name)]
@@ -41,7 +45,7 @@ def switched_off(subject: Subject) -> list[str]:
 
 
 def _switched(subject: Subject) -> Iterator[Subject]:
-    """As it is, and then with each setting changed: `ref_logps` is rightly idle at `beta=0`."""
+    """Yields the loss as it is, then with each numeric option changed: `ref_logps` is rightly unused at `beta=0`."""
     yield subject
     for name, default in subject.keywords.options.items():
         if isinstance(default, int | float | None):
@@ -57,7 +61,7 @@ def _another(value: float | str | None) -> float | str:
 
 
 def _variations(name: str, values: Tensor) -> list[Tensor]:
-    """Near and far, and in another order, to reach past thresholds and rankings."""
+    """Returns small and large changes to an input, and a reordering, to get past thresholds and rankings."""
     if name in LOG_PROBS:
         return [values - 0.5, values / 8, values - 8, values.flip(0)]
     return [values * 2, values / 16, values.flip(0), *([-values] if name == "advantages" else [])]
@@ -81,12 +85,12 @@ def _is_used(subject: Subject, name: str) -> bool:
 
 
 def _same(one: Tensor, other: Tensor) -> bool:
-    """No absolute tolerance: a term with a tiny coefficient still counts."""
+    """Compares with no absolute tolerance, so that a term with a tiny coefficient still counts."""
     return torch.allclose(one, other, rtol=1e-6, atol=0)
 
 
 def _numbers(result: Any) -> list[str]:
-    """Every number in a result and its metrics, as text so that NaN equals NaN."""
+    """Returns every number in a result and its metrics, as text so that NaN equals NaN."""
     if hasattr(result, "metrics"):
         result = result.metrics
     if isinstance(result, Mapping | tuple | list):

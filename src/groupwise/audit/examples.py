@@ -1,4 +1,4 @@
-"""Evidence as Python that can be pasted: each call, and in a comment what it prints."""
+"""Writes a finding's evidence as runnable Python: each call, with what it prints in a comment."""
 
 import re
 
@@ -10,7 +10,7 @@ from groupwise.audit.subject import DIFFERENTIABLE, Call, Subject, loss_in
 
 
 def example(evidence: Evidence) -> str:
-    """It calls `loss_fn`. A later call sets again only what differs."""
+    """Returns code that reproduces the evidence by calling `loss_fn`. A later call redefines only what differs."""
     subject, lines, current = evidence.subject, [], dict[str, str]()
     imports = {"import torch"}
     for call in evidence.calls:
@@ -60,7 +60,7 @@ def _call(subject: Subject, call: Call) -> list[str]:
 
 
 def _literal(values: Tensor, digits: int = 7) -> str:
-    """Inputs have few digits, so they read back exactly."""
+    """Formats a tensor as a Python literal. Inputs have few digits, so they read back exactly."""
     if values.ndim:
         return f"[{', '.join(_literal(each, digits) for each in values)}]"
     return repr(float(f"{values.item():.{digits}g}") + 0.0 if values.is_floating_point() else values.item())

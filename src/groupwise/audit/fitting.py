@@ -1,4 +1,4 @@
-"""Finds, by trying, the shapes and the kind of mask that a loss is written for."""
+"""Finds, by trial, the input shapes and the mask dtype that a loss is written for."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +20,7 @@ SQUARE = ("11", "11")
 
 
 def callable_loss(function: Any) -> Callable[..., Any]:
-    """Completes what a trainer would complete."""
+    """Returns the loss ready to call, as a trainer would: it instantiates a class, or fills in a constant length."""
     if isinstance(function, Objective) and function.aggregation == "constant" and not function.max_completion_length:
         return Objective(**function.options | {"max_completion_length": len(FULL[0])})
     if isinstance(function, type):
@@ -37,7 +37,7 @@ def callable_loss(function: Any) -> Callable[..., Any]:
 
 
 def fitted(function: Callable[..., Any]) -> list[Subject]:
-    """The first way to call it that works, and the same with advantages per token if it takes both."""
+    """Returns the first way of calling the loss that works, plus one with per-token advantages if it takes both."""
     working, failures = [], []
     for subject in _candidates(function):
         if (call := subject.call(subject.draw(FULL))).error is not None:
@@ -59,7 +59,7 @@ def fitted(function: Callable[..., Any]) -> list[Subject]:
 
 
 def pairs_rows(subject: Subject) -> bool:
-    """Whether it broadcasts every row against every other, as (B,) times (B, 1) does."""
+    """Returns whether the loss broadcasts every row against every other, as (B,) times (B, 1) does."""
     with _PairedRows(len(FULL)) as watch:
         subject.call_afresh(subject.draw(FULL))
     return watch.seen
@@ -93,7 +93,7 @@ def _candidates(function: Callable[..., Any]) -> Iterator[Subject]:
 
 
 def _tolerance(subject: Subject, call: Call) -> Tolerance:
-    """Wider for a loss in 16 bits, and narrower for one that is divided by a large constant."""
+    """Returns the tolerance for this loss: wider in 16 bits, and narrower if it is divided by a large constant."""
     usual, dtype = subject.tolerance, loss_in(call.result)[0].dtype
     rounding = torch.finfo(dtype).eps if dtype.is_floating_point else 0.0
     size = max(call.loss.abs().item(), call.gradient.abs().max().item()) or 1.0

@@ -1,4 +1,4 @@
-"""Which keywords a loss takes, and what each of them means."""
+"""Reads a loss's signature: which keywords it takes, and what each means in groupwise, verl or Trinity-RFT."""
 
 import dis
 import inspect
@@ -38,6 +38,8 @@ COUNTS = ("plan", "num_items_in_batch", "batch_num_tokens", "global_batch_size")
 
 @dataclass(frozen=True)
 class Keywords:
+    """The keywords with which a loss is called."""
+
     convention: str
     inputs: dict[str, str]  # the objective's name -> the loss's
     context: tuple[str, ...]  # keywords that describe the whole step
@@ -50,7 +52,7 @@ class Keywords:
 
 
 def ways_to_call(function: Callable[..., Any]) -> list[Keywords]:
-    """One way, or two if it takes **kwargs: with all that its trainer has, and with the least."""
+    """Returns the sets of keywords to try: one, or for **kwargs two, with all that its trainer passes and the least."""
     parameters, takes_any = _parameters(function)
     bound = function.keywords if isinstance(function, partial) else {}
     convention = next(
@@ -81,7 +83,10 @@ def ways_to_call(function: Callable[..., Any]) -> list[Keywords]:
 
 
 def never_reads(function: Callable[..., Any], parameter: str) -> bool:
-    """Whether its code does not mention the parameter at all. One that it mentions may matter on some other input."""
+    """Returns whether the function's bytecode never loads the parameter.
+
+    One that it loads may matter on other input.
+    """
     body = inspect.unwrap(_body(function))
     code = getattr(body if inspect.isroutine(body) else body.__call__, "__code__", None)
     if code is None or parameter not in code.co_varnames or {"locals", "vars"} & set(code.co_names):
@@ -91,7 +96,10 @@ def never_reads(function: Callable[..., Any], parameter: str) -> bool:
 
 
 def _verl_context(parameters: dict[str, Any], bound: dict[str, Any]) -> list[str]:
-    """A bound config brings its aggregation, as in verl. Without one, the loss keeps its own default."""
+    """Returns which of verl's `config` and `loss_agg_mode` to pass.
+
+    A bound config brings its aggregation, as in verl. Without one, the loss keeps its own default.
+    """
     config, mode = parameters.get("config", False), parameters.get("loss_agg_mode")
     wanted = {
         "config": config is None or config is Parameter.empty or hasattr(config, "global_batch_info"),
@@ -106,7 +114,7 @@ def _body(function: Any) -> Any:
 
 
 def _parameters(function: Any) -> tuple[dict[str, Any], bool]:
-    """Each keyword with its default, and whether it takes any other."""
+    """Returns each keyword parameter with its default, and whether the function takes **kwargs."""
     body = _body(function)
     if hasattr(body, "select_keys"):  # Trinity-RFT's metaclass hides the signature, and drops other keywords
         return dict.fromkeys(["logprob", *map(body.mapper.to_trinity, body.select_keys)]), False

@@ -1,4 +1,4 @@
-"""A valid token that one policy finds very unlikely must leave the loss and the gradient finite."""
+"""Checks that the loss and the gradient stay finite when a policy finds a valid token very unlikely."""
 
 from groupwise.audit.batches import FULL, LOG_PROBS, PLAIN, Batch, differing, filled
 from groupwise.audit.search import Evidence, smallest

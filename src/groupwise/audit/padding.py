@@ -1,4 +1,4 @@
-"""Masked means absent: checks on padding, and on rows that are all padding."""
+"""Checks that padding, and rows that are all padding, affect neither the loss nor the gradient."""
 
 import math
 

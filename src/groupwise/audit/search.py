@@ -1,4 +1,4 @@
-"""From a batch that shows a fault to the smallest one that still does."""
+"""Shrinks a batch that shows a fault to a minimal one that still does."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from groupwise.audit.subject import Call, Subject
 
 @dataclass(frozen=True)
 class Evidence:
+    """The calls that show a fault, and a sentence that describes it."""
+
     subject: Subject
     sentence: str
     calls: tuple[Call, ...]
@@ -21,7 +23,10 @@ Trial = Callable[[Subject, Batch], Evidence | None]
 
 
 def smallest(trial: Trial, subject: Subject, steps: Iterable[Batch]) -> Evidence | None:
-    """The first of `steps` that fails the trial, with no row, column or value left that it does not need."""
+    """Returns the evidence from the first of `steps` that fails the trial, or None if none does.
+
+    The batch is shrunk until it has no row, column or value that the failure does not need.
+    """
     for step in steps:
         if (evidence := trial(subject, step)) is not None:
             break
@@ -37,7 +42,7 @@ def smallest(trial: Trial, subject: Subject, steps: Iterable[Batch]) -> Evidence
 
 
 def _simpler(step: Batch) -> Iterator[Batch]:
-    """Boldest first. None has an empty row, which is a fault of its own."""
+    """Yields simpler batches, the largest cuts first. None has an empty row, which is a fault of its own."""
     mask = step["mask"]
     rows, columns = map(range, mask.shape)
     fewer_rows = [[row] for row in rows] + [[each for each in rows if each != row] for row in rows]

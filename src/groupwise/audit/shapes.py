@@ -1,4 +1,4 @@
-"""Shapes that broadcast by luck, so that a row meets another row's values and nothing is raised."""
+"""Checks for shapes that broadcast by accident, so that a row silently gets another row's values."""
 
 from dataclasses import replace
 from functools import partial
@@ -10,11 +10,15 @@ from groupwise.audit.subject import Subject
 
 
 def lucky_square(subject: Subject) -> Evidence | None:
+    """Checks for a loss that runs only when the batch has as many rows as columns."""
     return smallest(_needs_a_square, subject, [subject.draw(SQUARE)])
 
 
 def lucky_advantages(subject: Subject) -> Evidence | None:
-    """Under the objective's keywords they may come per row, so a loss that wants another shape must refuse that."""
+    """Checks that (B,) advantages are not broadcast along the tokens of a square batch.
+
+    Under the objective's keywords advantages may come per row, so a loss that wants another shape must refuse them.
+    """
     if subject.keywords.convention != "groupwise" or "advantages" not in subject.keywords.inputs:
         return None
     if "advantages" in subject.per_row and not subject.column:
@@ -24,7 +28,7 @@ def lucky_advantages(subject: Subject) -> Evidence | None:
 
 
 def as_paired_rows(split: Evidence) -> Evidence:
-    """The split shows the effect, and this is its cause."""
+    """Rewords a failed micro-batch check to name its cause: rows that are broadcast against each other."""
     sentence = "Tensors of different rank are broadcast to (rows, rows), so each row meets the other rows' values."
     return replace(split, sentence=sentence)
 

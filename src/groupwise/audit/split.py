@@ -1,4 +1,4 @@
-"""The split is invisible: a step's parts must give the loss and the gradient of the whole."""
+"""Checks gradient accumulation: a step's micro-batches must add up to the loss and the gradient of the whole."""
 
 from collections.abc import Iterator
 
@@ -16,7 +16,10 @@ def split_evidence(subject: Subject) -> Evidence | None:
 
 
 def weighed_by(subject: Subject) -> str | None:
-    """What the caller's loop must weigh each part by, "rows" or "tokens", where adding them is not enough."""
+    """Returns what the caller must weight each micro-batch by, "rows" or "tokens".
+
+    None if neither is needed or fits.
+    """
     fitting = [_fitting_weights(subject, *_calls(subject, step)) for step in _steps(subject)]
     first = next((name for name in fitting[0] if all(name in others for others in fitting)), None)
     return None if first == "nothing" else first

@@ -1,4 +1,4 @@
-"""The loss under audit, with one way of calling it, and what a call gives."""
+"""Calls the loss under audit, and records each call's loss and gradient."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -19,19 +19,19 @@ EVERY_ROW = slice(None)
 
 @dataclass(frozen=True)
 class Tolerance:
-    """The default is wide enough for float32, and for a small constant that guards a denominator."""
+    """A comparison tolerance. The default allows for float32, and for a small constant that guards a denominator."""
 
     relative: float = 1e-3
     absolute: float = 1e-6
 
     def close(self, got: Tensor, want: Tensor) -> bool:
-        """It follows the largest value, so that one which cancels to nearly 0 is no finding."""
+        """Compares relative to the largest expected value, so that one which cancels to nearly 0 is not a finding."""
         return bool(((got - want).abs() <= self.relative * want.abs().max() + self.absolute).all())
 
 
 @dataclass(frozen=True)
 class Call:
-    """One call of the loss, on some rows of a step, and what came of it."""
+    """One call of the loss on some rows of a step, with its result."""
 
     step: Batch
     rows: slice
@@ -40,8 +40,8 @@ class Call:
     gradient: Tensor  # (inputs, B, T), over the whole step, for each of DIFFERENTIABLE that the loss takes
     result: Any = None
     error: Exception | None = None
-    draws: bool = False  # random numbers
-    writes: bool = False  # into its inputs
+    draws: bool = False  # it drew random numbers
+    writes: bool = False  # it changed its inputs in place
 
     @property
     def finite(self) -> bool:
@@ -50,6 +50,8 @@ class Call:
 
 @dataclass(frozen=True)
 class Subject:
+    """The loss under audit, with one way of calling it: keywords, mask dtype and input shapes."""
+
     function: Callable[..., Any]
     keywords: Keywords
     mask_dtype: torch.dtype = torch.bool
@@ -63,7 +65,7 @@ class Subject:
         return batches.drawn(self.keywords.inputs, self.per_row, mask, drift, seed)
 
     def steps(self, mask: Iterable[str]) -> list[Batch]:
-        """Off-policy, and on-policy, where narrow clipping leaves a gradient."""
+        """Returns an off-policy batch, and an on-policy one in which even narrow clipping leaves a gradient."""
         return [self.draw(mask), self.draw(mask, drift=0, seed=1)]
 
     def spelling(self, name: str) -> str:
@@ -74,14 +76,14 @@ class Subject:
         return step | columns | {"mask": step["mask"].to(self.mask_dtype)}
 
     def call(self, step: Batch, rows: slice = EVERY_ROW) -> Call:
-        """Remembered, since many trials share a reference."""
+        """Calls the loss on these rows. The result is cached, since many trials share a reference."""
         key = repr([rows, *(each.tolist() for each in step.values())])
         if key not in self._calls:
             self._calls[key] = self.call_afresh(step, rows)
         return self._calls[key]
 
     def call_afresh(self, step: Batch, rows: slice = EVERY_ROW) -> Call:
-        """A call that raises has NaN for its loss and its gradient."""
+        """Runs the loss forward and backward, uncached. A call that raises gets NaN for its loss and gradient."""
         leaves = {name: step[name].clone().requires_grad_() for name in DIFFERENTIABLE if name in step}
         inputs = {self.spelling(name): each[rows].clone() for name, each in (self.laid_out(step) | leaves).items()}
         seeded = torch.default_generator.manual_seed(0).get_state()
@@ -100,7 +102,7 @@ class Subject:
         return Call(step, rows, self.options, loss.detach().float(), gradient, result, None, draws, writes)
 
     def change(self, call: Call, reference: Call) -> str | None:
-        """The worst way in which `call` departs from a reference that it should equal, as a predicate.
+        """Describes the worst way in which `call` differs from `reference`, as in "changes the loss", or returns None.
 
         `call` may have more rows or columns. Its gradient there should be 0.
         """
@@ -121,7 +123,7 @@ class Subject:
 
 
 def loss_in(result: Any) -> tuple[Tensor, str]:
-    """The loss, and the code that takes it from the result."""
+    """Returns the scalar loss in a result, and the code that extracts it."""
     if isinstance(result, tuple | list) and result:
         loss, code = result[0], "[0]"
     elif isinstance(result, Mapping) and "loss" in result:
@@ -135,4 +137,4 @@ def loss_in(result: Any) -> tuple[Tensor, str]:
 
 
 class NotALoss(GroupwiseError):
-    """The result holds no scalar tensor."""
+    """The error for a result that holds no scalar tensor."""

@@ -1,1 +1,1 @@
-"""What a run tells its user: metrics, progress and the run folder."""
+"""Reporting to the user: metrics, progress, the run folder, diagnosis, trackers and the HTML report."""

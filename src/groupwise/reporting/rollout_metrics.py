@@ -1,4 +1,4 @@
-"""Metrics of lengths and turns. They read the rollouts, never a mask, so masking a completion cannot change them."""
+"""Metrics of completion lengths, turns and tool calls. They read the rollouts, so a loss mask cannot change them."""
 
 from collections.abc import Sequence
 from statistics import fmean

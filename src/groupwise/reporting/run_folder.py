@@ -26,7 +26,7 @@ _PEEK_SECONDS = 0.5  # a command that looks for its own run holds each folder's 
 
 
 class RunFolder:
-    """Nothing is written until `claim`, so a run that fails to start leaves nothing behind."""
+    """A run's output folder. Nothing is written until `claim`, so a run that fails to start leaves nothing behind."""
 
     def __init__(self, path: Path) -> None:
         existing = next(folder for folder in (path, *path.absolute().parents) if folder.exists())
@@ -40,7 +40,7 @@ class RunFolder:
         self._as_left = self._marks()
 
     def recipe(self) -> dict[str, Any] | None:
-        """Of the run that it holds, which must not be live."""
+        """Returns the recipe of the run in this folder, or None if there is no run. Raises if that run is live."""
         if not any(self._marks()):
             return None
         self.claim()
@@ -67,7 +67,7 @@ class RunFolder:
 
     @property
     def has_had_weights(self) -> bool:
-        """Whether the run got as far as a checkpoint or a saved model."""
+        """Returns whether the run ever wrote a checkpoint or a saved model."""
         saved = any(file for name in SAVED_MODELS for file in (self.path / name).glob("*.safetensors"))
         return saved or (self.path / _CHECKPOINTED).exists()
 
@@ -79,7 +79,7 @@ class RunFolder:
         return self._lock.is_locked
 
     def claim(self) -> None:
-        """The system drops the lock when the process ends, however it ends."""
+        """Creates and locks the folder. The OS drops the lock when the process ends, however it ends."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             self._lock.acquire()
@@ -91,7 +91,7 @@ class RunFolder:
             raise FolderTaken(self.path, "that has gone on since this Trainer was made", "make a new Trainer")
 
     def remove_leftovers(self) -> None:
-        """Weights that a killed run was handing to a server."""
+        """Removes the weights that a killed run was handing to a vLLM server."""
         for folder in list(self.path.glob(".for-vllm-*")):
             rmtree(folder)
 
@@ -101,7 +101,7 @@ class RunFolder:
             self._lock.release()
 
     def start(self, recipe: Mapping[str, Any], log_sizes: Mapping[str, int]) -> None:
-        """Drops what was logged after the checkpoint that has these `log_sizes`."""
+        """Writes run.json, and truncates the logs to `log_sizes`, dropping what was logged after the checkpoint."""
         versions = {"groupwise": __version__, "python": platform.python_version()}
         versions |= {package: version(package) for package in ("torch", "transformers")}
         run = {"format_version": FORMAT_VERSION, "versions": versions, "recipe": recipe}
@@ -117,5 +117,6 @@ class RunFolder:
         return {name: log.flushed_size() for name, log in self._logs.items()}
 
     def _marks(self) -> list[tuple[int, int] | None]:
+        """Returns the size and modification time of each of the run's files, to detect changes by another run."""
         files = (self.path / name for name in ("run.json", *_LOGS))
         return [(file.stat().st_size, file.stat().st_mtime_ns) if file.exists() else None for file in files]

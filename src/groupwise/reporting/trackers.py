@@ -1,4 +1,4 @@
-"""A run's metrics in TensorBoard, Weights & Biases and Trackio. A run that is resumed goes on in the same place."""
+"""Logs metrics to TensorBoard, Weights & Biases and Trackio. A resumed run continues the same tracker run."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,11 +13,13 @@ from groupwise.reporting.records import plain
 
 Log = Callable[[int, dict[str, float]], object]
 
-NAMES = ("tensorboard", "wandb", "trackio")  # also their packages' and our extras'
+NAMES = ("tensorboard", "wandb", "trackio")  # also the names of their packages and of our extras
 
 
 @dataclass
 class Trackers:
+    """The experiment trackers that `report_to` names."""
+
     names: Sequence[str]
     folder: Path
     project: str

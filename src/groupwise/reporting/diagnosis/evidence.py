@@ -1,4 +1,4 @@
-"""A run's metrics as curves, and the little statistics that tell a change from noise."""
+"""A run's metrics as curves, with the simple statistics that tell a change from noise."""
 
 import math
 from array import array
@@ -22,6 +22,8 @@ GAP, SURVIVING = "sampling/sampling_logp_difference/mean", "sampling/surviving_w
 
 @dataclass(frozen=True, slots=True)
 class Curve:
+    """One metric's values, with the step of each."""
+
     steps: np.ndarray
     values: np.ndarray
 
@@ -35,7 +37,7 @@ class Curve:
         return self[np.searchsorted(self.steps, first) : np.searchsorted(self.steps, last, "right")]
 
     def tails(self, shortest: int) -> Iterator["Curve"]:
-        """Ever longer ends, up to the whole, so that both a sudden change and a slow one show."""
+        """Yields suffixes of doubling length, up to the whole curve, so that both sudden and slow changes show."""
         while shortest < len(self):
             yield self[-shortest:]
             shortest *= 2
@@ -47,18 +49,19 @@ class Curve:
 
     @property
     def error(self) -> float:
-        """Of the mean. A trend counts as noise too, which errs towards saying nothing."""
+        """Returns the standard error of the mean. A trend counts as noise too, which errs towards no warning."""
         return float(self.values.std(ddof=1)) / math.sqrt(len(self)) if len(self) > 1 else math.inf
 
     @property
     def when(self) -> str:
+        """Returns the curve's range of steps, as words for a message."""
         first, last = int(self.steps[0]), int(self.steps[-1])
         return f"step {first:,}" if first == last else f"steps {first:,} to {last:,}"
 
 
 @dataclass(frozen=True, slots=True)
 class Change:
-    """From the mean of a curve's first third to that of its last."""
+    """The change from the mean of a curve's first third to that of its last, with its standard error."""
 
     before: float
     after: float
@@ -75,11 +78,15 @@ class Change:
         return self.after - self.before
 
     def rose(self, errors: float) -> bool:
+        """Returns whether the gain exceeds `errors` standard errors."""
         return self.gain > errors * self.error
 
 
 class Evidence:
-    """Keeps of each step only what it measured: not a repeat of its batch's figures, nor a 0 that stands for none."""
+    """The metric history and settings that the diagnosis rules read. `evidence[name]` is a `Curve`.
+
+    It keeps only what each step measured: not a repeat of its batch's figures, nor a 0 that stands for no value.
+    """
 
     def __init__(self, recipe: Mapping[str, Any], largest_gap: float | None) -> None:
         self.config, self.objective, self.largest_gap = recipe["config"], recipe["objective"], largest_gap
@@ -103,11 +110,11 @@ class Evidence:
         return Curve(*map(np.array, self._columns[name]))
 
     def batches(self, groups: int) -> int:
-        """How many hold that many groups. Groups are the independent draws, not completions."""
+        """Returns how many batches hold `groups` groups. Groups, not completions, are the independent samples."""
         return math.ceil(groups / self.config["prompts_per_batch"])
 
     def is_enough(self, curve: Curve, groups: int) -> bool:
-        """A run that ends sooner will bring no more evidence."""
+        """Returns whether the curve covers `groups` groups, or the run has ended and will bring no more evidence."""
         return len(curve) >= self.batches(groups) or (len(curve) > 0 and self.step == self.config["steps"])
 
     def _measured(self, metrics: Mapping[str, Any]) -> Iterator[tuple[str, float | None]]:

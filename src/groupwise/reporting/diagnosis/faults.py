@@ -1,4 +1,4 @@
-"""Why a run is not learning, from its metrics and its recipe alone. docs/troubleshooting.md describes each fault."""
+"""The table of training faults, and their detection during or after a run. docs/troubleshooting.md describes each."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +11,14 @@ from groupwise.reporting.diagnosis.evidence import GAP, Evidence
 
 Metrics = Mapping[str, Any]
 
-# Of the mean gap in a token's log-prob: some times what rounding causes.
+# Limits on the mean sampler-trainer gap in a token's log-prob: several times what rounding causes.
 FLOAT32_GAP, HALF_PRECISION_GAP = 0.005, 0.1
 
 
 @dataclass(frozen=True, slots=True)
 class Finding:
+    """A fault that was detected in a run."""
+
     fault: str
     step: int  # after which it was first found
     message: str
@@ -25,6 +27,8 @@ class Finding:
 
 @dataclass(frozen=True, slots=True)
 class Fault:
+    """A kind of training failure. Its `rule` returns a message while the fault holds, and otherwise None."""
+
     title: str
     metric: str  # the curve that shows it
     rule: Callable[[Evidence], str | None]
@@ -50,7 +54,10 @@ FAULTS = {
 
 
 def diagnose(history: Iterable[Metrics], recipe: Mapping[str, Any]) -> list[Finding]:
-    """What a `Monitor` said during the run, in that order. The arguments are as in metrics.jsonl and run.json."""
+    """Returns the findings that a `Monitor` gave during the run, in order.
+
+    `history` and `recipe` are as stored in metrics.jsonl and run.json.
+    """
     evidence, first, last_held = Evidence(recipe, _largest_gap(recipe)), dict[str, Finding](), dict[str, int]()
     for metrics in history:
         evidence.add(metrics)
@@ -63,7 +70,10 @@ def diagnose(history: Iterable[Metrics], recipe: Mapping[str, Any]) -> list[Find
 
 
 class Monitor:
-    """Warns of each fault once. `largest_gap` is what rounding can put between sampler and trainer; None for any."""
+    """A watcher of a live run, which warns of each fault once.
+
+    `largest_gap` is the largest sampler-trainer log-prob gap that rounding can explain. None accepts any gap.
+    """
 
     def __init__(
         self,
@@ -76,7 +86,7 @@ class Monitor:
         self._read, self._said = 0, set[str]()
 
     def check(self, history: Sequence[Metrics]) -> None:
-        """After each step. A resumed run hears again only of what still holds."""
+        """Reads the new metrics after a step, and warns of new faults. A resumed run repeats only those that hold."""
         for metrics in history[self._read :]:
             self._evidence.add(metrics)
         self._read = len(history)
@@ -96,13 +106,19 @@ def _causes(holding: Mapping[str, Finding]) -> list[Finding]:
 
 
 def _is_due(evidence: Evidence) -> bool:
-    """Every step at first, then every 2% of the run so far. Fewer looks cost less, and give noise fewer chances."""
+    """Returns whether to run the rules now: every step at first, then every 2% of the run so far.
+
+    Checks are at most 100 steps apart. Fewer checks cost less, and give noise fewer chances.
+    """
     step = evidence.step
     return step % min(max(step // 50, 1), 100) == 0 or step == evidence.config["steps"]
 
 
 def _largest_gap(recipe: Mapping[str, Any]) -> float | None:
-    """A recipe may leave the precision open, and then half precision's larger gap is allowed."""
+    """Returns the sampler-trainer log-prob gap that rounding can explain, or None if any gap is to be expected.
+
+    If the recipe leaves the precision open, half precision's larger gap is allowed.
+    """
     config = recipe["config"]
     served = config.get("vllm_server_base_url")
     filtered = config["top_k"] or config["min_p"] or config["top_p"] != 1 or config["repetition_penalty"] != 1

@@ -1,4 +1,4 @@
-"""Faults that leave a step with nothing to learn from, or keep what it learns from the weights."""
+"""Diagnosis rules for faults that leave a step with no learning signal, or keep its update from the weights."""
 
 import numpy as np
 
@@ -12,7 +12,10 @@ _STEPS_UNMOVED = 5
 
 
 def truncated(run: Evidence) -> str | None:
-    """Unmasked, a completion that was cut off can still teach, as when the task is to continue a text."""
+    """Detects that nearly all completions are cut off and teach nothing.
+
+    Unless it is masked, a truncated completion can still teach, as when the task is to continue a text.
+    """
     cut, config = run["completions/clipped_ratio"], run.config
     limits = f"max_new_tokens={config['max_new_tokens']}" + " or max_turn_tokens" * bool(config.get("max_turn_tokens"))
     recent = cut[-max(run.batches(_GROUPS_AT_THE_START), 3) :]
@@ -38,7 +41,7 @@ def truncated(run: Evidence) -> str | None:
 
 
 def constant_reward(run: Evidence) -> str | None:
-    """One of several may be out of reach at first, so it gets longer."""
+    """Detects a reward that never varies. One of several may be out of reach at first, so it is given longer."""
     constant = [name for name in run.rewards if _is_constant(run, name)]
     if not constant:
         return None
@@ -54,6 +57,7 @@ def constant_reward(run: Evidence) -> str | None:
 
 
 def tied(run: Evidence) -> str | None:
+    """Detects that nearly every group has equal rewards, and so no advantage."""
     if (stretch := _tied_stretch(run)) is None:
         return None
     if run.stored:
@@ -75,6 +79,7 @@ def tied(run: Evidence) -> str | None:
 
 
 def clipped(run: Evidence) -> str | None:
+    """Detects that most tokens are clipped in the off-policy updates on a batch."""
     config = run.config
     recent = run["pg_clipfrac"][-max(12, 3 * config["steps_per_generation"] * config["num_iterations"]) :]
     if len(recent) < 12 or recent.mean - 3 * recent.error <= 0.5:
@@ -88,6 +93,7 @@ def clipped(run: Evidence) -> str | None:
 
 
 def sampler_apart(run: Evidence) -> str | None:
+    """Detects a gap between the sampler's and the trainer's log-probs that rounding cannot explain."""
     recent = run[GAP][-3:]
     if run.largest_gap is None or not len(recent) or (gap := np.median(recent.values)) <= run.largest_gap:
         return None
@@ -102,6 +108,7 @@ def sampler_apart(run: Evidence) -> str | None:
 
 
 def muted(run: Evidence) -> str | None:
+    """Detects that the sampler's importance weights remove most of the batch."""
     recent = run[SURVIVING][-3:]
     if not len(recent) or (left := np.median(recent.values)) >= 0.5:
         return None
@@ -112,7 +119,10 @@ def muted(run: Evidence) -> str | None:
 
 
 def weights_still(run: Evidence) -> str | None:
-    """The largest change counts, since a schedule may end at a rate of 0."""
+    """Detects non-finite gradients, or updates too small for float32.
+
+    The largest change of the run counts, since a schedule may end at a learning rate of 0.
+    """
     rate, finite, change = run.config["learning_rate"], run["finite"][-_STEPS_UNMOVED:], run["weight_change"]
     if len(finite) == _STEPS_UNMOVED and not finite.mean:
         return (
@@ -135,7 +145,10 @@ def _is_constant(run: Evidence, name: str) -> bool:
 
 
 def _tied_stretch(run: Evidence) -> Curve | None:
-    """Groups also tie once the task is solved, and a user's own estimator may find a signal in them."""
+    """Returns the stretch of steps in which nearly all groups tied, or None.
+
+    Ties do not count once the task is solved, or under a user's own estimator, which may find a signal in them.
+    """
     shares = run["tied"]
     if not len(shares) or run.objective["advantage_estimator"] != "group_relative":
         return None

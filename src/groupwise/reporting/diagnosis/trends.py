@@ -1,4 +1,4 @@
-"""Faults of a run that has a signal, but goes the wrong way."""
+"""Diagnosis rules for a run that has a learning signal, but goes the wrong way."""
 
 import math
 
@@ -12,7 +12,7 @@ _BATCHES_FOR_A_TREND = 24
 
 
 def entropy_collapse(run: Evidence) -> str | None:
-    """Entropy also falls in a run that learns, so the reward must have stopped short."""
+    """Detects entropy collapse. Entropy also falls in a run that learns, so the reward must have stalled too."""
     entropy, reward = run["entropy"], run["reward"]
     if len(entropy) < 2 or len(reward) <= _BATCHES_FOR_A_TREND:
         return None
@@ -33,6 +33,7 @@ def entropy_collapse(run: Evidence) -> str | None:
 
 
 def length_runaway(run: Evidence) -> str | None:
+    """Detects completions that grow much longer while the reward stays flat."""
     lengths = run["completions/mean_length"]
     if len(lengths) < _BATCHES_FOR_A_TREND:
         return None
@@ -43,7 +44,7 @@ def length_runaway(run: Evidence) -> str | None:
         rewards, spreads = (run[name].between(stretch.steps[0], run.step) for name in ("reward", "reward_std"))
         if not len(rewards) or not len(spreads):
             continue
-        # Flat takes evidence too, since noise may hide a gain. A gain that is plain to see must be a trifle.
+        # "Flat" needs evidence too, since noise may hide a gain. A significant gain must be tiny to count as flat.
         reward = Change.of(rewards)
         if reward.gain + 3 * reward.error <= (0.05 if reward.rose(2) else 0.2) * spreads.mean + 1e-12:
             return (
@@ -55,6 +56,7 @@ def length_runaway(run: Evidence) -> str | None:
 
 
 def held_out_flat(run: Evidence) -> str | None:
+    """Detects overfitting: the training reward rises, and the held-out reward does not follow."""
     scores, spreads, prompts = (run[f"eval/{name}"] for name in ("reward", "reward_std", "rows"))
     if len(scores) < 3 or not len(spreads) or not len(prompts):
         return None
@@ -78,7 +80,10 @@ def held_out_flat(run: Evidence) -> str | None:
 
 
 def is_solved(run: Evidence) -> bool:
-    """The best reward is unknown. So: it rose, it is about as high as ever, and few completions fall short of it."""
+    """Returns whether the task looks solved, although the best possible reward is unknown.
+
+    The reward must have risen and be about as high as ever, and few completions may fall short of it.
+    """
     reward, spread, recent = run["reward"], run["reward_std"], max(run.batches(64), 3)
     if min(len(reward), len(spread)) <= recent:
         return False
@@ -92,6 +97,9 @@ def is_solved(run: Evidence) -> bool:
 
 
 def _is_improving(run: Evidence) -> bool:
-    """On weak evidence, and over the last half too, since here a doubt should mean silence."""
+    """Returns whether the reward may be rising, lately or over the run's last half.
+
+    Weak evidence is enough, since in doubt there should be no warning.
+    """
     reward = run["reward"]
     return any(Change.of(reward[-count:]).rose(2) for count in (_BATCHES_FOR_A_TREND, len(reward) // 2))

@@ -1,1 +1,1 @@
-"""Run folders as one HTML file. Python reads and packs them, and the scripts in static/ draw the page."""
+"""The HTML report. Python reads and packs run folders into one file, and the scripts in static/ draw the page."""

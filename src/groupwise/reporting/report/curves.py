@@ -1,4 +1,4 @@
-"""A run's metrics as the columns that the page draws."""
+"""Turns a run's metrics into the series that the report plots."""
 
 import json
 import math
@@ -19,7 +19,7 @@ def read_metrics(line: bytes) -> dict[str, float]:
 
 
 def curves_of(history: Sequence[Mapping[str, float]]) -> dict[str, Any]:
-    """In a long run a point is the mean of `stride` steps, and is placed at the last of them."""
+    """Returns the axes and series to plot. In a long run a point is the mean of `stride` steps, placed at the last."""
     stride = max(math.ceil(len(history) / _MOST_POINTS), 1)
     parts = [history[start : start + stride] for start in range(0, len(history), stride)]
     names = dict.fromkeys(name for metrics in history for name in metrics if name != "step")

@@ -1,4 +1,4 @@
-"""A run's groups for the page: a small index to sort and filter by, and the text in chunks that open when needed."""
+"""Packs a run's groups for the report: a small index to sort and filter by, and text chunks that open on demand."""
 
 import base64
 import json
@@ -12,7 +12,7 @@ from groupwise.redaction import redacted
 from groupwise.types import Scores
 
 _CHUNK_CHARACTERS = 500_000
-# Most of a line, and of the time to parse it. Text cannot match, since its quotes are escaped.
+# Log-probs are most of a line and of its parse time, so they are cut first. Text cannot match: its quotes are escaped.
 _LOGPS = re.compile(rb'"logps": \[[^\]]*\], (?="finish_reason"|"policy_versions")')
 
 Part = dict[str, Any]  # of a conversation: its role and text, and maybe a tool's name or a turn's reward
@@ -24,6 +24,7 @@ class ShownGroup(NamedTuple):
 
 
 def read_group(line: bytes) -> ShownGroup:
+    """Parses a line of rollouts.jsonl into its index entry and the JSON that the page shows."""
     group = json.loads(_LOGPS.sub(b"", line))
     saved = group["rollouts"]
     scores = Scores({name: [each["rewards"][name] for each in saved] for name in saved[0]["rewards"]})
@@ -45,7 +46,7 @@ def read_group(line: bytes) -> ShownGroup:
 
 
 def packed(groups: Iterable[ShownGroup], index: list[dict[str, Any]]) -> Iterator[str]:
-    """Yields the chunks, and adds each group's facts and place to `index`."""
+    """Yields the groups as compressed chunks, and appends each group's summary and location to `index`."""
     texts, size, number = list[str](), 0, 0
     for group in groups:
         index.append(group.facts | {"chunk": number, "place": len(texts)})
@@ -58,7 +59,7 @@ def packed(groups: Iterable[ShownGroup], index: list[dict[str, Any]]) -> Iterato
 
 
 def _chunk(texts: list[str]) -> str:
-    """As base64, nothing that a model wrote can be taken for markup."""
+    """Compresses groups and encodes them as base64, so that nothing a model wrote can be read as markup."""
     return base64.b64encode(zlib.compress(f"[{','.join(texts)}]".encode(), level=3)).decode()
 
 

@@ -25,7 +25,7 @@ _MARK = b'<meta name="generator" content="groupwise report">'
 
 
 def write_report(folders: Sequence[Path], output: Path) -> None:
-    """The groups pass through a chunk at a time, so a run need not fit in memory."""
+    """Writes the HTML report of these runs. Groups are streamed in chunks, so a run need not fit in memory."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
     runs = [StoredRun(folder) for folder in folders]
     _check_replaceable(output)

@@ -1,4 +1,4 @@
-"""A run folder as a reader finds it. It takes no lock and writes nothing, so the run may be live."""
+"""Reads a run folder for the report. It takes no lock and writes nothing, so the run may be live."""
 
 import json
 import os
@@ -16,9 +16,11 @@ _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 
 
 class StoredRun:
+    """A read-only view of a run folder."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.unreadable = Counter[str]()  # lines of each file, once it has been read
+        self.unreadable = Counter[str]()  # malformed lines of each file, once it has been read
         file = path / "run.json"
         if not file.is_file():
             raise GroupwiseError(_why_no_run(path))
@@ -38,6 +40,7 @@ class StoredRun:
         return GroupwiseError(f"{self.path / 'run.json'} is damaged, or was not written by groupwise.")
 
     def records(self, name: str, read: Callable[[bytes], T]) -> Iterator[T]:
+        """Yields `read(line)` for each line of a log file, and counts the malformed lines in `unreadable`."""
         if not (self.path / name).exists():
             return
         with (self.path / name).open("rb") as file:
@@ -63,7 +66,7 @@ def _why_no_run(path: Path) -> str:
 
 
 def names_of(paths: list[Path]) -> list[str]:
-    """The shortest ends of the paths that tell them apart. No more of them is shown, as a report gets passed on."""
+    """Returns the shortest suffixes that tell the paths apart. No more is shown, since reports get shared."""
     parts = [Path(os.path.normpath(path.absolute())).parts for path in paths]
     for length in range(1, max(map(len, parts)) + 1):
         names = [Path(*each[-length:]).as_posix() for each in parts]
