@@ -1,4 +1,4 @@
-"""Around calls to users' code: its name, copies of its arguments, its errors, and signs of progress."""
+"""Helpers for calling users' code: naming it, copying its arguments, describing its errors and reporting progress."""
 
 from collections.abc import Callable
 from copy import deepcopy
@@ -14,7 +14,7 @@ _PACKAGE = Path(__file__).parent
 
 
 class Progress:
-    """Tells the other ranks, at most once a second, that this one is getting on."""
+    """A hook that tells the other ranks, at most once a second, that this one is making progress."""
 
     def __init__(self) -> None:
         self.report: Callable[[], None] | None = None
@@ -30,7 +30,7 @@ PROGRESS = Progress()
 
 
 def own_copy(value: Any) -> Any:
-    """A deep copy for users' code to change. What cannot be copied, such as a connection, is shared."""
+    """Returns a deep copy that users' code may change. What cannot be copied, such as a connection, is shared."""
     if type(value) is dict:
         return {key: own_copy(item) for key, item in value.items()}
     if type(value) in (list, tuple):
@@ -48,7 +48,7 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def described(error: BaseException) -> str:
-    """An exception's type and message, without secrets, and the line of the user's function that it came through."""
+    """Returns an exception's type and message, with secrets hidden, and the line of the user's code it came through."""
     frames = [frame for frame in extract_tb(error.__traceback__) if not Path(frame.filename).is_relative_to(_PACKAGE)]
     theirs = [frame for frame in frames if not {"asyncio", "concurrent"} & set(Path(frame.filename).parts)]
     where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""

@@ -1,4 +1,4 @@
-"""Checks on option values. Each takes the option's name and value, and returns the value in its canonical form."""
+"""Validators of option values. A `Check` takes an option's name and value, and returns the value in canonical form."""
 
 import dataclasses
 import re
@@ -17,6 +17,7 @@ def number(
     *, at_least: float | None = None, above: float | None = None, at_most: float | None = None,
     below: float | None = None,
 ) -> Check:  # fmt: skip
+    """Returns a check for a finite number within these bounds."""
     limits = {"at least": at_least, "above": above, "at most": at_most, "below": below}
     wanted = " and ".join(f"{words} {limit:g}" for words, limit in limits.items() if limit is not None)
 
@@ -38,6 +39,8 @@ def _is_finite(value: Any) -> bool:
 
 
 def whole(*, at_least: int) -> Check:
+    """Returns a check for an integer of at least `at_least`."""
+
     def check(name: str, value: Any) -> int:
         if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < at_least:
             raise GroupwiseError(f"{name} must be a whole number of at least {at_least}, not {quoted(value)}.")
@@ -63,7 +66,7 @@ def text(name: str, value: Any) -> str:
 
 
 def address(name: str, value: Any, schemes: str = "https?") -> Url:
-    """A server's URL. The error never quotes it, since it may hold a password."""
+    """Checks a server's URL. The error never quotes it, since it may hold a password."""
     try:
         if isinstance(value, str) and re.fullmatch(rf"(?:{schemes})://[^\s/]+\S*", value.strip(), re.IGNORECASE):
             return Url(value)
@@ -81,7 +84,7 @@ def mapping(name: str, value: Any) -> dict[str, Any]:
 
 
 def one_of(accepted: Collection[str]) -> Check:
-    """`accepted` is read at each check, so a registry may grow afterwards."""
+    """Returns a case-insensitive check for a name in `accepted`. That is read at each check, so a registry may grow."""
 
     def check(name: str, value: Any) -> str:
         if not isinstance(value, str) or value.lower() not in accepted:
@@ -96,7 +99,10 @@ def optional(inner: Check) -> Check:
 
 
 def each(inner: Check) -> Check:
-    """A tuple of values. A lone value counts as one, so that a string is never read as its characters."""
+    """Returns a check that applies `inner` to each value and gives a tuple.
+
+    A lone value, even a string, is one item.
+    """
 
     def check(name: str, value: Any) -> tuple[Any, ...]:
         values = value if isinstance(value, Iterable) and not isinstance(value, str | Mapping) else [value]
@@ -106,13 +112,13 @@ def each(inner: Check) -> Check:
 
 
 def option(default: Any, check: Check) -> Any:
-    """A field of a `Checked` dataclass."""
+    """Declares a field of a `Checked` dataclass, with its default and its check."""
     return dataclasses.field(default=default, metadata={"check": check})
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Checked:
-    """Base of option records: refuses unknown names and runs each field's check."""
+    """The base class of option dataclasses. It refuses unknown names and runs each field's check."""
 
     def __new__(cls, *_: Any, **given: Any) -> Any:
         for name in given:
@@ -129,7 +135,7 @@ class Checked:
         return [field.name for field in dataclasses.fields(cls)]
 
     def refuse_changed(self, names: Iterable[str], *, unless: str) -> None:
-        """Refuse those of `names` that left their defaults although the switch they depend on is off."""
+        """Raises if any of `names` differs from its default. `unless` names the switch that they need, which is off."""
         defaults = {field.name: field.default for field in dataclasses.fields(self)}
         for name in names:
             if getattr(self, name) != defaults[name]:

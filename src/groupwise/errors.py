@@ -1,4 +1,4 @@
-"""What groupwise raises and warns with. The command prints these as one message, without a traceback."""
+"""groupwise's errors and warnings. The command line prints each as one message, without a traceback."""
 
 import difflib
 import os
@@ -17,7 +17,10 @@ _LONGEST_VALUE = 100
 
 
 class GroupwiseError(ValueError):
-    """Something the user can fix. The message says what and how, and holds no secret or terminal escape."""
+    """An error that the user can fix. Its message says what is wrong and how to fix it.
+
+    It is a `ValueError`. Secrets in the message are hidden, and terminal escapes are spelled out.
+    """
 
     def __init__(self, message: object = "") -> None:
         text = redacted(str(message))
@@ -27,7 +30,7 @@ class GroupwiseError(ValueError):
 
 
 class FolderTaken(GroupwiseError):
-    """The folder holds a run that this one cannot continue."""
+    """The error for an output folder that holds a run which this one cannot continue."""
 
     def __init__(self, folder: object, which: str | None = None, remedy: str = "move that folder away") -> None:
         advice = f"Set another output_dir, or {remedy}."
@@ -35,11 +38,11 @@ class FolderTaken(GroupwiseError):
 
 
 class CannotWrite(GroupwiseError):
-    """A file could not be written, as on a full disk."""
+    """The error for a file that could not be written, as on a full disk."""
 
 
 class Diverged(GroupwiseError):
-    """The model is no longer finite, so it must not take the place of a checkpoint or a saved model."""
+    """The error for a model that is no longer finite, and so must not replace a checkpoint or a saved model."""
 
     def __init__(self, message: str = "") -> None:
         super().__init__(
@@ -50,7 +53,7 @@ class Diverged(GroupwiseError):
 
 
 class GroupwiseWarning(UserWarning):
-    """The run goes on, but probably not as the user meant."""
+    """The category of groupwise's warnings: the run goes on, but probably not as the user meant."""
 
 
 class _ShortRepr(reprlib.Repr):
@@ -66,13 +69,13 @@ class _ShortRepr(reprlib.Repr):
 
 
 def quoted(value: object) -> str:
-    """A value for a message, shortened, however large or deep it is."""
+    """Returns a short repr of a value for a message, however large or deep the value is."""
     text = _ShortRepr().repr(value)
     return text if len(text) <= _LONGEST_VALUE else f"{text[:_LONGEST_VALUE]}..."
 
 
 def unknown_name(kind: str, name: object, accepted: Iterable[str]) -> GroupwiseError:
-    """The error for a name that is not among `accepted`, with the nearest one and the whole list."""
+    """Returns the error for a name that is not among `accepted`, with the closest match and the whole list."""
     names = list(accepted)
     nearest = difflib.get_close_matches(str(name)[:_LONGEST_VALUE].lower(), names, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
@@ -84,7 +87,10 @@ def is_first_rank() -> bool:
 
 
 def warn(message: str, *, on_any_rank: bool = False) -> None:
-    """Warn at the line of the user's program that called into groupwise. What all ranks know, the first one says."""
+    """Issues a `GroupwiseWarning` at the user's line that called into groupwise.
+
+    Only on rank 0, unless `on_any_rank`.
+    """
     if not (on_any_rank or is_first_rank()):
         return
     package = Path(__file__).parent
@@ -94,6 +100,7 @@ def warn(message: str, *, on_any_rank: bool = False) -> None:
 
 
 def optional_package(module: str, extra: str) -> Any:
+    """Imports an optional dependency, or raises an error that names the extra to install."""
     try:
         return import_module(module)
     except ModuleNotFoundError as error:

@@ -1,8 +1,8 @@
-"""The event loops: one for groupwise's own requests, and one for users' async code, which may block.
+"""Two background event loops: one for groupwise's own requests, and one for users' async code, which may block.
 
-Users' code shares a loop, since a client or a semaphore that two functions use belongs to one. So that a call which
-blocks does not stall it, the code between two awaits runs on another thread. The loop waits for that briefly, and
-then goes on.
+Users' code shares a loop, since a client or semaphore that two functions use is bound to one. So that a blocking call
+does not stall that loop, the code between two awaits runs on another thread. The loop waits for it briefly, and then
+goes on.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ _PATIENCE, _PATIENCE_WHILE_ONE_BLOCKS = 0.2, 0.01  # seconds
 
 
 class Worker:
-    """Runs jobs in turn on one thread, since things such as an SQLite connection belong to the one that made them.
+    """A daemon thread that runs jobs in order, since objects such as SQLite connections are bound to their thread.
 
     The standard executors join their threads at exit, so one call that hangs would keep the process alive.
     """
@@ -35,7 +35,7 @@ class Worker:
         return future
 
     def call(self, function: Callable[..., Any], /, *arguments: Any, **keywords: Any) -> Any:
-        """For use in a job. The function may be async."""
+        """Calls a function from inside a job. If it is async, runs it on the users' loop and waits for the result."""
         result = function(*arguments, **keywords)
         if not isinstance(result, Awaitable):
             return result
@@ -43,11 +43,12 @@ class Worker:
         return self._awaited.result()
 
     def cancel(self) -> None:
-        """Ends an async call. Nothing can end a plain one from outside its thread."""
+        """Cancels the current async call. A synchronous call cannot be stopped from outside its thread."""
         if self._awaited is not None:
             self._awaited.cancel()
 
     def retire(self) -> None:
+        """Lets the thread end after the jobs that are already submitted."""
         self._jobs.put(None)
 
     def _work(self) -> None:
@@ -94,7 +95,7 @@ def _step_by_step(coroutine: Coroutine[Any, Any, Any]) -> Generator[Any, Any, An
 
 
 class _Step:
-    """A coroutine's code from one await to the next. It may touch the loop only while the loop is waiting for it."""
+    """A coroutine's code from one await to the next, run on a thread. It may use the loop only while the loop waits."""
 
     blocking = 0  # how many steps the loop has gone on without
 
@@ -105,7 +106,7 @@ class _Step:
         self._its_turn.set()
 
     async def outcome(self) -> tuple[Any, BaseException | None]:
-        """What the coroutine awaits next, or what it raised."""
+        """Runs the step, and returns what the coroutine awaits next, or what it raised."""
         thread, cancelled = _idle_threads().pop() if _idle_threads() else Worker(), False
         result = thread.submit(self._run)
         while wait([result], _PATIENCE_WHILE_ONE_BLOCKS if _Step.blocking else _PATIENCE).not_done:
@@ -140,7 +141,10 @@ class _Step:
             sys.setprofile(None)
 
     def _wait_for_a_turn(self, frame: types.FrameType, event: str, called: Any) -> None:
-        """Called at every call and return. Holds a step that has stopped blocking until the loop waits for it again."""
+        """Pauses a step that enters asyncio code until the loop waits for it again.
+
+        This is the thread's profile hook, so it runs at every call and return.
+        """
         if self._its_turn.is_set():
             return
         owners = (called, type(getattr(called, "__self__", None))) if event == "c_call" else ()
@@ -153,13 +157,17 @@ class _Step:
 
 @cache
 def _idle_threads() -> list[Worker]:
-    """At most one. Until a step blocks, all run on the same thread."""
+    """Returns the pool of idle threads, which holds at most one. Until a step blocks, all run on the same thread."""
     return []
 
 
 @cache
 def _loop(name: str) -> asyncio.AbstractEventLoop:
-    """One for the process, since async clients bind to theirs; on its own thread, since a notebook has a loop."""
+    """Returns the named event loop, and starts it on first use.
+
+    It lasts for the process, since async clients bind to their loop. It has its own thread, since a notebook already
+    runs a loop.
+    """
     loop = asyncio.new_event_loop()
     Thread(target=loop.run_forever, name=f"groupwise-{name}", daemon=True).start()
     return loop

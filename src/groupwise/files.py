@@ -1,4 +1,4 @@
-"""Changes to files that leave something whole behind, whenever the process is killed."""
+"""Crash-safe file operations: each leaves a consistent state behind, whenever the process is killed."""
 
 import errno
 import os
@@ -16,7 +16,7 @@ _NO_LINKS = (errno.EPERM, errno.EOPNOTSUPP, errno.ENOSYS, errno.EINVAL, errno.EX
 
 
 def flush_to_disk(path: Path) -> None:
-    """A file, or a folder's list of names."""
+    """Calls fsync on a file, or on a folder's list of names. It does nothing outside POSIX."""
     if os.name == "posix":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -26,12 +26,12 @@ def flush_to_disk(path: Path) -> None:
 
 
 def files_in(folder: Path) -> list[str]:
-    """At any depth, relative to the folder."""
+    """Returns the sorted paths of a folder's files, at any depth and relative to the folder."""
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if not path.is_dir())
 
 
 def remove_folder(folder: Path) -> None:
-    """It loses its name first, so that half of it never passes for the whole. Of a link, only the link is removed."""
+    """Deletes a folder, or only the link if it is a symlink. It is renamed first, so a remnant never looks whole."""
     if folder.is_symlink():
         return folder.unlink()
     doomed = folder.with_name(f".removing-{folder.name}")
@@ -41,11 +41,11 @@ def remove_folder(folder: Path) -> None:
 
 
 def replace_files(folder: Path, write: Callable[[Path], Iterable[str]]) -> None:
-    """Changes several files of a folder at one stroke, and leaves the others alone.
+    """Replaces several files of a folder atomically, and leaves the others alone.
 
     `write` puts the new files into the empty folder that it is given, and returns the names of files to remove. Each
-    name then becomes a link through one more link, `current`, which is turned from the old files to the new. At last
-    the links give way to the files. Swapping whole folders would fail on a mount point and on NFS.
+    name then becomes a symlink through one more symlink, `current`, which is switched from the old files to the new.
+    Finally the real files replace the links. Swapping whole folders would fail on a mount point and on NFS.
     """
     folder = folder.resolve()
     beside = folder.parent / f"{_STAGING}-{folder.name}"
@@ -101,7 +101,7 @@ def _switch(folder: Path, staging: Path, names: list[str]) -> None:
 
 
 def _settle(folder: Path, staging: Path) -> None:
-    """Puts the files that `current` leads to in place of their links, and empties the staging folder."""
+    """Replaces the links with the files that `current` points to, and empties the staging folder."""
     for name in {*files_in(staging / "old"), *files_in(staging / "new")}:
         path = folder / name
         if path.is_symlink() and path.readlink() == _through_current(folder, staging, name):
@@ -120,7 +120,7 @@ def _through_current(folder: Path, staging: Path, name: str) -> Path:
 
 
 def _move_in_turn(folder: Path, new: Path, names: list[str]) -> None:
-    """For a file system without links. Every file is whole, and none is removed before the new ones are in."""
+    """Replaces the files one by one, on a file system without links. None is removed before the new ones are in."""
     if any((folder / name).exists() for name in names):
         warn(f"The file system of {folder} has no links, so its files are replaced one by one, and not at one stroke.")
     for name in (written := files_in(new)):
@@ -131,6 +131,7 @@ def _move_in_turn(folder: Path, new: Path, names: list[str]) -> None:
 
 
 def replace_text(file: Path, text: str) -> None:
+    """Writes a text file atomically."""
     unfinished = file.with_name(f".writing-{file.name}")
     unfinished.write_text(text, encoding="utf-8")
     flush_to_disk(unfinished)
@@ -138,13 +139,13 @@ def replace_text(file: Path, text: str) -> None:
 
 
 class Log:
-    """A file of lines. What could not be written is kept, and goes in with the next lines."""
+    """An append-only file of lines. What could not be written is kept, and retried with the next lines."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.size, self._unwritten = path, 0, b""
 
     def rewind(self, size: int) -> None:
-        """To the end of the last whole line within `size`, since the user may have shortened or removed the file."""
+        """Truncates to the last whole line within `size` bytes. The user may have shortened or removed the file."""
         with self.path.open("a+b") as file:
             end = min(size, file.seek(0, os.SEEK_END))
             while end and (file.seek(end - 1), file.read(1))[1] != b"\n":

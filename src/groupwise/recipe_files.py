@@ -1,6 +1,6 @@
-"""A recipe's Python files as modules that any process can import, so that their functions work in a process pool.
+"""Imports a recipe's Python files as modules that any process can import, so their functions work in a process pool.
 
-A file's module is a submodule of this one, and its name spells the file's path. Two files of one name thus stay apart.
+A file's module is a submodule of this one, whose name encodes the file's path. Two files of one name thus stay apart.
 """
 
 import os

@@ -68,7 +68,7 @@ class Url(str):
 
 
 def keep_secret(*secrets: str | None) -> None:
-    """Has `redacted` hide these wherever they appear, as they may in a server's answer."""
+    """Registers secrets for `redacted` to hide wherever they appear, as they may in a server's response."""
     _known.update(form for secret in secrets if secret for form in (secret, quote(secret, safe="")))
 
 
@@ -84,7 +84,7 @@ def redacted(text: str) -> str:
 
 
 def printable(text: str) -> str:
-    """One line in which control characters, terminal escapes among them, are spelled out."""
+    """Returns the text as one line, with control characters and terminal escapes spelled out."""
     return "".join(char if char.isprintable() else char.encode("unicode_escape").decode() for char in text)
 
 

@@ -20,7 +20,7 @@ _TURNS = [{"role": role, "content": "."} for role in ("system", "user", "assista
 
 
 class Authored(str):
-    """Text whose special tokens are meant. `escaped` is the same with those of any data inside it escaped."""
+    """A string whose special tokens are intended. `escaped` is the same text with those in embedded data escaped."""
 
     escaped: str
 
@@ -31,10 +31,13 @@ class Authored(str):
 
 
 class SpecialTokens:
-    """A tokenizer's special tokens, and other added ones with which its template marks turns, as DeepSeek's does."""
+    """The escaper and encoder of a tokenizer's special tokens.
+
+    It also covers other added tokens with which the chat template marks turns, as DeepSeek's does.
+    """
 
     def __init__(self, tokenizer: Any, *, split: bool = True) -> None:
-        """Without `split`, nothing is escaped."""
+        """Collects the tokens to escape. Without `split` there are none."""
         self._tokenizer, self._added = tokenizer, tokenizer.added_tokens_decoder if split else {}
         turns = _turn_marks(tokenizer) if self._added else ""
         self._ids = {
@@ -50,7 +53,7 @@ class SpecialTokens:
         self._firsts = set(self._originals.values())
 
     def escaped(self, value: Any) -> Any:
-        """Text, or all the text in lists and dicts."""
+        """Escapes the special tokens in a string, or in every string inside lists and dicts."""
         if isinstance(value, Authored):
             return value.escaped
         if isinstance(value, str):
@@ -61,14 +64,14 @@ class SpecialTokens:
         return list(map(self.escaped, value)) if isinstance(value, list | tuple) else value
 
     def escaped_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-        """The assistant's messages keep their tokens, since it writes them."""
+        """Escapes every message except the assistant's, which keep their tokens since the model writes them."""
         return [each if each["role"] == "assistant" else self.escaped(each) for each in messages]
 
     def are_escaped_in(self, text: str) -> bool:
         return any(chr(point) in text for point in self._originals)
 
     def encode(self, text: str, *, offsets: bool = False) -> Mapping[str, Any]:
-        """The `input_ids` of a rendered chat, and on request its `offset_mapping`. No token is added."""
+        """Tokenizes a rendered chat into `input_ids`, and `offset_mapping` with `offsets`. No BOS or EOS is added."""
         if not self.are_escaped_in(text):
             return self._tokenizer(text, add_special_tokens=False, verbose=False, return_offsets_mapping=offsets)
         reader, ids_of_added = self._reader
@@ -87,7 +90,7 @@ class SpecialTokens:
 
     @cached_property
     def _reader(self) -> tuple[Tokenizer, dict[Any, int]]:
-        """The tokenizer with its special tokens under their escaped names, and the true id of each added token."""
+        """Returns a tokenizer whose special tokens have their escaped names, and its added tokens' true ids."""
         if not self._tokenizer.is_fast:
             raise GroupwiseError(
                 "The data holds a special token's text, and keeping that as text needs a fast tokenizer. Load one, or "
@@ -107,7 +110,7 @@ class SpecialTokens:
 
 
 def _escape(token: str) -> str:
-    """Of the same length, so that offsets hold for both."""
+    """Swaps a token's first character for a private-use one. The length is unchanged, so offsets stay valid."""
     return chr(_PRIVATE_PLANE + ord(token[0])) + token[1:]
 
 

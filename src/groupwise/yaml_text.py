@@ -1,4 +1,4 @@
-"""Reads YAML as people type it, for recipes and for the drop-in's config files.
+"""Reads YAML as people type it, for recipes and for the TRL drop-in's config files.
 
 PyYAML follows YAML 1.1, in which 1e-6 is text, 0100 is 64, 12:30 is 750 and None is a word. This reader does not.
 """
@@ -35,7 +35,7 @@ _LATEX_AS_AN_ESCAPE = re.compile(
 
 @dataclass(frozen=True)
 class Keys:
-    """What the reader knows of the settings, each named by its path, such as config.output_dir."""
+    """The settings whose values need special parsing, each named by its path, such as config.output_dir."""
 
     text: Container[str] = ()  # their values stay as they are written: 1.10, no, 007
     optional: Container[str] = ()  # the word none, in any letter case, leaves them unset
@@ -57,7 +57,7 @@ def read_yaml(path: Path, keys: Keys) -> Any:
 
 
 def parse_yaml(text: str | bytes, source: str, keys: Keys, under: str = "") -> Any:
-    """`under` is the path of the key whose value the text is, as for a flag."""
+    """Parses YAML text. If it is the value of one key, as for a flag, `under` is that key's path."""
     try:
         return _Loader(text, source, keys, under).get_single_data()
     except yaml.MarkedYAMLError as error:
@@ -128,7 +128,7 @@ class _Loader(yaml.SafeLoader):
             )
 
     def _read_scalar(self, event: Any, node: Any) -> None:
-        """Gives it its type, and refuses text that YAML would change."""
+        """Sets a scalar's type, and refuses text that YAML would silently change."""
         key, value, end = self._path[-1], node.value, event.end_mark
         if event.style == '"' and (
             command := _LATEX_AS_AN_ESCAPE.search(end.buffer, event.start_mark.pointer, end.pointer)

@@ -1,4 +1,4 @@
-"""`groupwise audit`: the checks of `check_loss`, on a loss in a file."""
+"""`groupwise audit`, which runs the checks of `check_loss` on a loss in a file."""
 
 import keyword
 from pathlib import Path
@@ -35,7 +35,7 @@ def audit(
 
 
 def _definition(file: Path, name: str) -> str:
-    """Code that imports the loss as `loss_fn`, when run in this folder."""
+    """Returns code that imports the loss as `loss_fn`, when run in the working directory."""
     path = [f"import sys; sys.path.append({str(file.parent)!r})"] if file.parent != Path() else []
     if file.stem.isidentifier() and not keyword.iskeyword(file.stem) and "." not in name:
         return "\n".join([*path, f"from {file.stem} import {name} as loss_fn"])

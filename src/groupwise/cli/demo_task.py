@@ -23,7 +23,7 @@ _QUESTIONS = {
 
 
 def make_rows(train_size: int, held_out_size: int, seed: int) -> tuple[list[dict[str, str]], list[dict[str, str]]]:
-    """Training and held-out rows with no order in common. The held-out rows are the same for every seed."""
+    """Returns training and held-out rows that share no sentence. The held-out rows are the same for every seed."""
     seen: set[str] = set()
 
     def rows(size: int, random: Random) -> list[dict[str, str]]:
@@ -41,10 +41,10 @@ def make_rows(train_size: int, held_out_size: int, seed: int) -> tuple[list[dict
 
 
 def exact(completion: str, answer: str) -> float:
-    """The verifier: the answer, in its own case, with nothing but white space around it."""
+    """Returns 1 if the completion is the answer, in the same case, with only whitespace around it. Else 0."""
     return float(completion.strip() == answer)
 
 
 def brevity(completion: str, answer: str) -> float:
-    """The answer's share of a completion that contains it. This gives a signal before any answer is exact."""
+    """Returns the answer's share of a completion that contains it. This gives a signal before any answer is exact."""
     return len(answer) / len(completion.strip()) if answer in completion else 0.0

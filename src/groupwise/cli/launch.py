@@ -1,4 +1,4 @@
-"""`--processes N`: the same command under torchrun, on this machine and listening on loopback only."""
+"""Implements `--processes N`: reruns the command under torchrun, on this machine and listening on loopback only."""
 
 import os
 import signal
@@ -15,6 +15,7 @@ _POLL_SECONDS = 0.2
 
 
 def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
+    """Runs `groupwise` with `arguments` on `processes` ranks, and exits with their status."""
     import logging
 
     from torch.distributed import run
@@ -45,7 +46,10 @@ def launch(processes: int, arguments: Sequence[str]) -> NoReturn:
 
 
 def end_with_the_launcher() -> None:
-    """In a rank that `launch` started. torchrun gives each a session of its own, where it would outlive a SIGKILL."""
+    """Makes a rank that `launch` started die with the launcher.
+
+    torchrun gives each rank a session of its own, where it would outlive a SIGKILL of the launcher.
+    """
 
     def watch(launcher: int) -> None:
         while os.getppid() == launcher:
@@ -57,7 +61,7 @@ def end_with_the_launcher() -> None:
 
 
 def keep_nccl_on_loopback(server_url: str | None) -> None:
-    """In a rank that `launch` started, unless weights may go by NCCL to a server on another machine."""
+    """Binds NCCL to loopback in a rank that `launch` started, unless weights may go to a server on another machine."""
     is_local = server_url is None or urlsplit(server_url).hostname in ("localhost", "127.0.0.1", "::1", "0.0.0.0")
     if is_local and os.environ.get("GLOO_SOCKET_IFNAME") == _LOOPBACK:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", _LOOPBACK)

@@ -1,4 +1,4 @@
-"""The commands. Each imports what it needs, so that help and a mistyped flag answer at once."""
+"""The `groupwise` command line. Each command imports what it needs, so that help and a mistyped flag answer at once."""
 
 import logging
 import sys
@@ -104,6 +104,7 @@ app.command()(audit)
 
 
 def main() -> None:
+    """Runs the command line, and prints groupwise's errors and warnings as plain messages without a traceback."""
     show_warning = warnings.showwarning
 
     def show_ours_plainly(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:

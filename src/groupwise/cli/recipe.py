@@ -1,4 +1,4 @@
-"""A recipe and its flags, as the arguments of `Trainer`."""
+"""Turns a YAML recipe and its command-line flags into the arguments of `Trainer`."""
 
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import fields
@@ -74,7 +74,7 @@ _KEYS = (*READERS, "objective", "config")
 
 
 def recipe_sections(path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """The whole, its objective and its config, as written."""
+    """Reads a recipe, and returns the whole of it, its `objective` section and its `config` section, as written."""
     if not path.is_file():
         raise GroupwiseError(
             f"There is no recipe {str(path)!r}. The YAML file comes first, then flags: RECIPE.yaml --model DIR"
@@ -94,7 +94,10 @@ def recipe_sections(path: Path) -> tuple[dict[str, Any], dict[str, Any], dict[st
 
 
 def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
-    """Files that the recipe names are looked for beside it, then in the working directory."""
+    """Returns the arguments of `Trainer` for a recipe, with `flags` as overrides.
+
+    Files that the recipe names are looked for beside it, then in the working directory.
+    """
     recipe, objective, config = recipe_sections(path)
     given = dict(flag_values(flags))
     named = {key: (given.pop(key), Path()) if key in given else (recipe.get(key), path.parent) for key in READERS}
@@ -124,7 +127,7 @@ def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
 
 
 def chosen_folder(path: Path, flags: Sequence[str]) -> Any:
-    """The `output_dir` that the recipe or a flag gives, if either does."""
+    """Returns the `output_dir` that a flag or the recipe gives, or None."""
     return (recipe_sections(path)[2] | dict(flag_values(flags))).get("output_dir")
 
 
@@ -144,7 +147,7 @@ def _refuse_misplaced(key: str, found_in: str | None = None) -> None:
 
 
 def flag_values(flags: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    """`--key value`, `--key=value`, or a lone `--key` for true. Values are read as YAML."""
+    """Parses `--key value`, `--key=value`, or a lone `--key` for true. Values are YAML, except those of text flags."""
     words = list(flags)
     while words:
         flag, joined, value = words.pop(0).partition("=")

@@ -1,4 +1,4 @@
-"""What a recipe names: files, sources, built-in rewards, and users' own code as FILE.py:NAME."""
+"""Resolves what a recipe names: files, sources, built-in rewards, and users' own code as FILE.py:NAME."""
 
 import inspect
 import os
@@ -30,7 +30,7 @@ def located(name: str, folder: Path) -> str:
 
 
 def data(key: str, value: Any, folder: Path) -> Any:
-    """A file, FILE.py:NAME, a source's keys, or a list of these to mix."""
+    """Resolves a data entry: a file, FILE.py:NAME, the keys of a `Source`, or a list of these to mix."""
     if isinstance(value, list):
         return [each if isinstance(each, Source) else Source(each) for each in (data(key, v, folder) for v in value)]
     if isinstance(value, Mapping):
@@ -47,7 +47,7 @@ def functions(key: str, value: Any, folder: Path) -> list[Callable[..., Any]]:
 
 
 def function(key: str, value: Any, folder: Path) -> Callable[..., Any]:
-    """`name`, or `name: settings`."""
+    """Resolves `name` or `name: settings` to a callable. The name is a built-in's, or FILE.py:NAME."""
     if isinstance(value, Mapping) and len(value) != 1:
         raise GroupwiseError(
             f"Each of {key} is a name, or one name with its settings indented below it, not {quoted(value)}."

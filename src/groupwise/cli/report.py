@@ -1,4 +1,4 @@
-"""`groupwise report`: runs as one HTML file."""
+"""`groupwise report`, which writes runs to one HTML file."""
 
 from pathlib import Path
 from typing import Annotated

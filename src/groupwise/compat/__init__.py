@@ -1,1 +1,1 @@
-"""Translation for other trainers. The arithmetic is the objective's, and the loop is the trainer's."""
+"""Adapters for TRL, verl, TorchRL and Trinity-RFT. They only translate: the loss and the loop are groupwise's own."""

@@ -1,4 +1,4 @@
-"""Settings that verl, Trinity-RFT and TorchRL have in common, as options of the objective."""
+"""Translates the settings that verl, Trinity-RFT and TorchRL have in common into options of the objective."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -20,7 +20,7 @@ _BOUNDS = ("epsilon", "epsilon_high", "cispo_weight_min", "cispo_weight_max")
 
 
 def clip_range(objective: Objective) -> tuple[float, float] | None:
-    """How far below and above 1 it clips, as the peers count. None if it has no bounds."""
+    """Returns how far below and above 1 the objective clips, as the other libraries count, or None if it does not."""
     options = objective.options
     if "cispo_weight_max" in options:
         return 1 - options["cispo_weight_min"], options["cispo_weight_max"] - 1
@@ -30,7 +30,10 @@ def clip_range(objective: Objective) -> tuple[float, float] | None:
 
 
 def clip_options(preset: str, setting: str, low: Any, high: Any) -> dict[str, float]:
-    """The reverse of `clip_range`. `setting` is the peer's name for these two numbers."""
+    """Returns the options for a clip range: the inverse of `clip_range`.
+
+    `setting` is the other library's name for it.
+    """
     objective = Objective.preset(preset)
     if clip_range(objective) is None:
         raise GroupwiseError(f"{setting} has no effect under {preset}, which does not clip. Remove it.")
@@ -45,7 +48,7 @@ def aggregation(loss_agg_mode: str) -> str:
 
 
 def further_options(preset: str, options: Mapping[str, Any], *, also: Iterable[str] = ()) -> dict[str, Any]:
-    """`options`, if each is one that can take effect inside a peer and has no name there."""
+    """Returns `options`, after checking that each can take effect inside another library and has no name there."""
     parameters = SURROGATES[Objective.preset(preset).surrogate].defaults
     accepted = [*(name for name in parameters if name not in _BOUNDS), *_ON_ANY_POLICY_LOSS, *also]
     for name in options:

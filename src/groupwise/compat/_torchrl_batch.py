@@ -1,4 +1,4 @@
-"""A TorchRL batch and the actor's scores of it, as (rows, tokens) tensors whose columns line up."""
+"""Converts a TorchRL batch and the actor's log-probs to aligned (rows, tokens) tensors."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _ATTENDED, _ASSISTANT = ("masks", "all_attention_mask"), ("masks", "all_assistan
 
 
 class ScoredBatch:
-    """Runs the actor. `mask` is what the masking strategy trains on."""
+    """A TorchRL batch after the actor's forward pass. `mask` holds the tokens that the masking strategy trains on."""
 
     def __init__(self, tensordict: Any, actor: Any, tokens_key: Any, strategy: str) -> None:
         rows = tensordict if tensordict.ndim == 1 else tensordict.reshape(-1)
@@ -36,7 +36,7 @@ class ScoredBatch:
         return self._lined_up(key, self._padded(key, padding_side, padding_value))
 
     def per_row_or_token(self, key: Any) -> Tensor:
-        """(rows,) or (rows, tokens)."""
+        """Returns an entry of the batch as (rows,) if it has one value per row, and else as (rows, tokens)."""
         values = self._padded(key)
         return values.flatten() if values.shape[1] == 1 else self._lined_up(key, values)
 
@@ -67,13 +67,16 @@ class ScoredBatch:
         return actor._get_rlhf_dist(self._rows)  # which replaces the batch's tokens by those that it scored
 
     def _in_response(self, tokens_key: Any) -> Tensor:
-        """Counted from each row's end, since ragged prompts and ragged rows are padded to different widths."""
+        """Returns a mask of the response's tokens.
+
+        It counts from each row's end, since ragged prompts and ragged rows are padded to different widths.
+        """
         pairs = zip(self._listed(tokens_key), self._listed(_PROMPT), strict=True)
         lengths = torch.tensor([len(row) - len(prompt) for row, prompt in pairs])
         return (torch.arange(self.mask.shape[1], 0, -1) <= lengths[:, None]).to(self.mask.device)
 
     def _lined_up(self, key: Any, values: Tensor) -> Tensor:
-        """An actor that renders histories afresh drops the padding that a larger batch needed."""
+        """Aligns `values` with the actor's tokens. An actor that renders histories drops a larger batch's padding."""
         attended, width = self._attended, self.mask.shape[1]
         if attended is not None and values.shape == attended.shape and not attended[:, :-width].any():
             values = values[:, -width:]

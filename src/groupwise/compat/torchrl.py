@@ -19,11 +19,14 @@ _AGGREGATIONS = {"token_mean": "token_mean", "prompt_mean": "sequence_mean"}
 
 
 class GRPOLoss(grpo.GRPOLoss):
-    """Takes TorchRL's arguments and keys, and gives its outputs. docs/migrating.md lists where results differ.
+    """A drop-in for TorchRL's `GRPOLoss` that computes any groupwise preset.
+
+    It takes TorchRL's arguments and keys, and gives its outputs. docs/migrating.md lists where results differ.
 
     Args:
         preset: the algorithm. The default is the one that TorchRL's own defaults describe.
-        clip_epsilon, aggregation: the preset's, unless given.
+        clip_epsilon: one number or (low, high). The default is the preset's.
+        aggregation: "token_mean" or "prompt_mean". The default is the preset's.
         options: further options of the objective, such as `max_completion_length` or `top_entropy_quantile`.
     """
 
@@ -72,6 +75,7 @@ class GRPOLoss(grpo.GRPOLoss):
         self._objective()
 
     def forward(self, tensordict: Any) -> grpo.GRPOLossOutput:
+        """Runs the actor on a batch, and returns TorchRL's `GRPOLossOutput`: scalar `loss_*` terms and metrics."""
         batch = ScoredBatch(tensordict, self.actor_network, self.tensor_keys.action, self.masking_strategy)
         objective, entropies = self._objective(), None
         if self.entropy_bonus or objective.top_entropy_quantile < 1:
@@ -90,7 +94,7 @@ class GRPOLoss(grpo.GRPOLoss):
         metrics["clip_fraction"] = _share_outside_bounds(objective, tokens)
 
         def alone(options: dict[str, Any], **inputs: Any) -> Any:
-            """TorchRL reports each term apart, and with no advantage the term is all that is left of the loss."""
+            """Computes one regulariser alone, as TorchRL reports it. With zero advantages it is the whole loss."""
             term = Objective(surrogate="reinforce", aggregation="token_mean", use_bias_correction_kl=False, **options)
             return term(logps=logps, mask=mask, advantages=logps.new_zeros(len(mask)), **inputs)
 
@@ -107,7 +111,7 @@ class GRPOLoss(grpo.GRPOLoss):
         return self.output_type(**losses, **{name: out.loss.new_tensor(value) for name, value in metrics.items()})
 
     def _objective(self) -> Objective:
-        """Made for each call, since TorchRL's schedulers assign to the module's attributes."""
+        """Builds the objective. It is rebuilt for each call, since TorchRL's schedulers assign to the attributes."""
         options = dict(self._options)
         if self.clip_epsilon_low is not None:
             sides = float(self.clip_epsilon_low), float(self.clip_epsilon_high)
@@ -140,7 +144,7 @@ def _sides(preset: str, clip_epsilon: Any) -> tuple[float, float] | None:
 
 @torch.no_grad()
 def _share_outside_bounds(objective: Objective, tokens: dict[str, Any]) -> float:
-    """Whatever the advantage: the share that a positive one would clip, and the share that a negative one would."""
+    """Returns the share of tokens whose ratio is outside the clip range, whatever the sign of their advantage."""
     if (sides := clip_range(objective)) is None:
         return 0.0
     clip = Objective(

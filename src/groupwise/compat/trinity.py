@@ -33,7 +33,10 @@ _OUR_NAMES = {"clip_ratio_c": "delta", "tau_pos": "sapo_temperature_pos", "tau_n
 
 
 def _loss_fn(name: str, preset: str) -> Any:
-    """A class for each, since Trinity-RFT reads `default_args` from the class and `__call__` from its own body."""
+    """Creates and registers the `PolicyLossFn` class of a preset.
+
+    Each needs its own, since Trinity-RFT reads `default_args` from the class and `__call__` from the class's own body.
+    """
 
     class LossFn(PolicyLossFn):
         def __init__(
@@ -45,6 +48,11 @@ def _loss_fn(name: str, preset: str) -> Any:
             loss_agg_mode: str | None = None,
             **options: Any,
         ) -> None:
+            """Takes the keys of `policy_loss_fn_args`.
+
+            `clip_range` stands in for whichever of `clip_range_low` and `clip_range_high` is unset. `loss_agg_mode`
+            defaults to the preset's aggregation, and `options` are further options of the objective.
+            """
             super().__init__(backend=backend)
             self.clip_range_low = clip_range if clip_range_low is None else clip_range_low
             self.clip_range_high = clip_range if clip_range_high is None else clip_range_high
@@ -53,6 +61,7 @@ def _loss_fn(name: str, preset: str) -> Any:
         def __call__(
             self, logprob: Tensor, old_logprob: Tensor, action_mask: Tensor, advantages: Tensor, **kwargs: Any
         ) -> tuple[Tensor, dict[str, float]]:
+            """Returns the loss and metrics of a micro-batch of (B, T) tensors, or of one (T,) sequence."""
             if logprob.ndim == 1:  # the tinker backend passes one sequence at a time
                 logprob, old_logprob, action_mask, advantages = torch.atleast_2d(
                     logprob, old_logprob, action_mask, advantages
@@ -63,15 +72,16 @@ def _loss_fn(name: str, preset: str) -> Any:
 
         @classmethod
         def default_args(cls) -> dict[str, Any]:
+            """Returns the preset's default `policy_loss_fn_args`."""
             return _default_args(preset)
 
     LossFn.__name__ = LossFn.__qualname__ = name  # so that Ray can pickle it by name
-    LossFn.__doc__ = f"The `{preset}` preset. docs/migrating.md lists its arguments."
+    LossFn.__doc__ = f"The `{preset}` preset as a Trinity-RFT policy loss. docs/migrating.md lists its arguments."
     return POLICY_LOSS_FN.register_module(f"groupwise_{preset}", LossFn, force=True)
 
 
 def _default_args(preset: str) -> dict[str, Any]:
-    """Without `loss_agg_mode`, which Trinity-RFT would overwrite with its own default."""
+    """Returns a preset's default arguments. `loss_agg_mode` is left out, since Trinity-RFT would overwrite it."""
     objective = Objective.preset(preset)
     args: dict[str, Any] = dict(zip(("clip_range_low", "clip_range_high"), clip_range(objective) or (), strict=False))
     if objective.surrogate == "sapo":

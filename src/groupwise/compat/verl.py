@@ -26,7 +26,7 @@ _METRICS = ("pg_clipfrac", "pg_clipfrac_lower", "ppo_kl", "cispo_clip_ratio", "v
 
 
 class _Settings(NamedTuple):
-    """What the loss reads from verl's actor config, with verl's defaults."""
+    """The fields that the loss reads from verl's actor config, with verl's defaults."""
 
     loss_agg_mode: str = "token-mean"
     loss_scale_factor: int | None = None
@@ -42,6 +42,8 @@ class _Settings(NamedTuple):
 
 
 def _policy_loss(preset: str) -> Callable[..., tuple[Tensor, dict[str, float]]]:
+    """Returns a preset as a function with the signature of verl's policy losses."""
+
     def policy_loss(
         old_log_prob: Tensor,
         log_prob: Tensor,
@@ -75,7 +77,10 @@ def _policy_loss(preset: str) -> Callable[..., tuple[Tensor, dict[str, float]]]:
 
 @cache
 def _objective(preset: str, settings: _Settings) -> Objective:
-    """verl cannot tell a default from a choice, so its default bounds and aggregation give way to the preset's."""
+    """Builds a preset's objective under verl's settings.
+
+    verl cannot tell a default from a choice, so its default clip bounds and aggregation give way to the preset's.
+    """
     own, options, instead = Objective.preset(preset), _surrogate_options(preset, settings), []
     if settings.changed("clip_ratio", "clip_ratio_low", "clip_ratio_high"):
         sides = (settings.clip_ratio_low, settings.clip_ratio_high)
@@ -125,7 +130,7 @@ def _surrogate_options(preset: str, settings: _Settings) -> dict[str, Any]:
 
 
 def _plan(objective: Objective, mask: Tensor, counts: Mapping[str, Any], loss_agg_mode: str) -> Plan:
-    """With the counts of verl's whole mini-batch. Without them, these rows are the step."""
+    """Returns a plan with the counts of verl's whole mini-batch. If verl gives none, these rows are the whole step."""
     plan = objective.plan(mask)
     if loss_agg_mode == "token-sum":
         return replace(plan, tokens=1)
@@ -140,7 +145,10 @@ def _plan(objective: Objective, mask: Tensor, counts: Mapping[str, Any], loss_ag
 
 
 def _once_per_row(weights: Tensor, mask: Tensor) -> Tensor:
-    """verl repeats a sequence's weight on each of its tokens, and VESPO multiplies a row's weights together."""
+    """Keeps a sequence-level weight on its first token only, with 1 on the rest.
+
+    verl repeats that weight on each token, and VESPO multiplies a row's weights together.
+    """
     first = mask & (mask.cumsum(1) == 1)
     repeated = ((weights == weights.gather(1, first.int().argmax(1, keepdim=True))) | ~mask).all(1, keepdim=True)
     return torch.where(repeated & ~first, 1, weights)

@@ -1,4 +1,4 @@
-"""`GRPOConfig`: TRL's fields and defaults, and its batch arithmetic. fields.py says what becomes of each."""
+"""`GRPOConfig`, with TRL's fields, defaults and batch-size arithmetic. fields.py says how each field is treated."""
 
 import re
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ _SECRET_FIELD = re.compile(r"^(?:hub_|hf_|use_auth_)?token$|api_key$|secret$|pas
 
 
 def _without_secrets(values: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A copy of some arguments, with tokens and keys left out and passwords hidden, at any depth."""
+    """Returns a copy of some arguments with tokens and keys set to None and passwords hidden, at any depth."""
 
     def cleaned(name: Any, value: Any) -> Any:
         if isinstance(value, dict):
@@ -32,7 +32,11 @@ def _without_secrets(values: Mapping[Any, Any]) -> dict[Any, Any]:
 
 @dataclass(repr=False)
 class GRPOConfig(TrainingArguments):
-    """Sizes count completions, not prompts. docs/trl-fields.md lists what each field does here."""
+    """The training arguments of `GRPOTrainer`, with the fields and defaults of TRL's `GRPOConfig`.
+
+    Batch sizes count completions, not prompts. docs/trl-fields.md says whether each field is honoured, ignored or
+    refused. Setting a refused one raises an error.
+    """
 
     _VALID_DICT_FIELDS = [  # noqa: RUF012 - transformers reads these from JSON on the command line
         *TrainingArguments._VALID_DICT_FIELDS,
@@ -160,13 +164,13 @@ class GRPOConfig(TrainingArguments):
     __repr__ = __str__
 
     def _publishable(self) -> "GRPOConfig":
-        """A copy without tokens and passwords."""
+        """Returns a copy without tokens and passwords."""
         clean = copy(self)
         clean.__dict__ = _without_secrets(vars(self))
         return clean
 
     def to_dict(self) -> dict[str, Any]:
-        """What trackers are given."""
+        """Returns the fields as a dict without tokens and passwords. This is what trackers receive."""
         return _without_secrets(super().to_dict())
 
     def _size_the_generation(self) -> None:

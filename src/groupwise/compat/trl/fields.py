@@ -1,4 +1,7 @@
-"""What becomes of each field of `GRPOConfig`. `python -m groupwise.compat.trl` prints this as docs/trl-fields.md."""
+"""The table of which `GRPOConfig` fields are honoured, ignored or refused.
+
+`python -m groupwise.compat.trl` prints it as docs/trl-fields.md.
+"""
 
 from dataclasses import MISSING, fields
 from typing import Any, NamedTuple
@@ -199,7 +202,7 @@ _MEANINGS = {
 
 
 def refuse_unsupported(args: Any) -> None:
-    """A field that a script's own subclass adds is the script's business."""
+    """Raises if a refused field is set. Fields that a script's own subclass adds are not checked."""
     known = TrainingArguments.__dataclass_fields__
     for field in fields(args):
         if field.name not in BY_NAME and (field.name not in known or not field.init):
@@ -211,6 +214,7 @@ def refuse_unsupported(args: Any) -> None:
 
 
 def page() -> str:
+    """Returns the table as the Markdown of docs/trl-fields.md."""
     lines = [
         "# GRPOConfig's fields",
         "",

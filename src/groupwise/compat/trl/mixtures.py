@@ -8,7 +8,7 @@ from groupwise.errors import GroupwiseError, optional_package, unknown_name
 
 @dataclass
 class DatasetConfig:
-    """The arguments of `load_dataset`, the `columns` to keep, and the dataset's `fraction` of the mixture."""
+    """One dataset of a mixture: the arguments of `load_dataset`, the `columns` to keep, and its `fraction`."""
 
     path: str
     name: str | None = None
@@ -21,7 +21,14 @@ class DatasetConfig:
 
 @dataclass
 class DatasetMixtureConfig:
-    """Datasets to join. Each is a `DatasetConfig`, or a dict of its fields."""
+    """A mixture of datasets for `get_dataset` to load.
+
+    Args:
+        datasets: each a `DatasetConfig`, or a dict of its fields: `path`, `name`, `data_dir`, `data_files`, `split`,
+            the `columns` to keep, and its `fraction` of the mixture.
+        streaming: streams the datasets. It rules out `fraction` and `test_split_size`.
+        test_split_size: the size of a test split to hold out, as `train_test_split` takes it.
+    """
 
     datasets: list[DatasetConfig] = field(default_factory=list)
     streaming: bool = False
@@ -32,7 +39,10 @@ class DatasetMixtureConfig:
 
 
 def get_dataset(mixture_config: DatasetMixtureConfig) -> Any:
-    """A `DatasetDict` of the datasets, one after the other. It has a test split if `test_split_size` is set."""
+    """Loads and concatenates a mixture.
+
+    Returns a `DatasetDict` with `train`, and `test` if `test_split_size` is set.
+    """
     library, parts = optional_package("datasets", "datasets"), mixture_config.datasets
     fractions = [part.fraction for part in parts if part.fraction is not None]
     if not parts:

@@ -30,7 +30,10 @@ _PARSING_SECONDS, _COMPARING_SECONDS = 10, 5
 
 @correctness()
 def accuracy_reward(completions: Chats, solution: Sequence[str], log_extra: LogExtra = None, **kwargs: Any) -> Rewards:
-    """1 if the marked answer equals `solution` as mathematics. None if the solution cannot be read."""
+    """Returns 1 for each completion whose marked answer is mathematically equal to its `solution`, and else 0.
+
+    Each completion is a list of messages. A solution that cannot be parsed gives None. Needs the `math` extra.
+    """
     verdicts = [_verdict(chat[0]["content"], gold) for chat, gold in zip(completions, solution, strict=True)]
     return _reported(verdicts, solution, log_extra)
 
@@ -43,7 +46,10 @@ def reasoning_accuracy_reward(
     log_extra: LogExtra = None,
     **kwargs: Any,
 ) -> Rewards:
-    """`accuracy_reward` of what follows the reasoning, and 0 if the reasoning does not end."""
+    """Returns `accuracy_reward` of the text after each completion's reasoning, or 0 if the reasoning never ends.
+
+    `reasoning_delimiters` are the strings that end the reasoning: by default, "</think>".
+    """
 
     def judged(text: str, gold: str) -> Verdict:
         for end in ["</think>"] if reasoning_delimiters is None else reasoning_delimiters:
@@ -56,7 +62,10 @@ def reasoning_accuracy_reward(
 
 
 def think_format_reward(completions: Chats, **kwargs: Any) -> list[float]:
-    """1 if the completion starts with <think>, closes it, and opens no other. The chat template may have opened it."""
+    """Returns 1 for each completion that starts with <think>, closes it and opens no other, and else 0.
+
+    The chat template may have written the opening tag.
+    """
 
     def whole_text(message: dict[str, Any], is_open: bool) -> str:
         if message.get("reasoning_content") and message["content"]:  # the tokenizer has taken the two apart
@@ -75,24 +84,31 @@ def get_cosine_scaled_reward(
     min_value_correct: float = 0.5,
     max_value_correct: float = 1.0,
 ) -> Callable[..., Rewards]:
-    """Along half a cosine, a right answer earns less with its length and a wrong one more (Yeo et al. 2025)."""
+    """Returns a reward that scales `accuracy_reward` by length, along half a cosine (Yeo et al. 2025).
+
+    From 0 to `max_len` tokens, a right answer falls from `max_value_correct` to `min_value_correct`, and a wrong one
+    rises from `min_value_wrong` to `max_value_wrong`.
+    """
     ends = {1.0: (max_value_correct, min_value_correct), 0.0: (min_value_wrong, max_value_wrong)}
     return _named("cosine_scaled_reward", _cosine_scaled, whole(at_least=1)("max_len", max_len), ends)
 
 
 def get_repetition_penalty_reward(ngram_size: int = 3, max_penalty: float = -1.0) -> Callable[..., Rewards]:
-    """`max_penalty` times the share of a completion's n-grams of tokens that repeat an earlier one."""
+    """Returns a reward of `max_penalty` times the share of a completion's token n-grams that repeat an earlier one."""
     size, most = whole(at_least=1)("ngram_size", ngram_size), number(at_most=0)("max_penalty", max_penalty)
     return _named("repetition_penalty_reward", _repetition, size, most)
 
 
 def get_soft_overlong_punishment(max_completion_len: int, soft_punish_cache: int) -> Callable[..., Rewards]:
-    """From 0 to -1 over the last `soft_punish_cache` tokens before `max_completion_len` (Yu et al. 2025, eq. 13)."""
+    """Returns DAPO's soft overlong penalty as a reward (Yu et al. 2025, eq. 13).
+
+    It falls linearly from 0 to -1 over the last `soft_punish_cache` tokens before `max_completion_len`.
+    """
     return _named("soft_overlong_punishment_reward", _overlong, max_completion_len, soft_punish_cache)
 
 
 def _named(name: str, function: Callable[..., Rewards], *settings: Any) -> Callable[..., Rewards]:
-    """Not a closure, so that it can be pickled."""
+    """Binds a reward's settings and names it. It is a partial and not a closure, so that it can be pickled."""
     reward: Any = partial(function, *settings)
     reward.__name__ = name
     return reward

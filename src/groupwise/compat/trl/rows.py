@@ -1,4 +1,4 @@
-"""A dataset's rows in TRL's order, and the prompts that they become."""
+"""Iterates over a dataset's rows in TRL's order, and encodes them as prompts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
@@ -18,7 +18,7 @@ _USED_COLUMNS = ("prompt", *pictures.PICTURE_COLUMNS)
 
 
 class Row(dict[str, Any]):
-    """Knows its place in the dataset, which is not its place in the stream that the loop reads."""
+    """A row labelled with its index in the dataset, which is not its position in the stream that the loop reads."""
 
     def __init__(self, label: str, columns: Any, args: Any) -> None:
         if not isinstance(columns, Mapping):
@@ -34,7 +34,7 @@ def checked_dataset(name: str, dataset: Any) -> Any:
 
 
 class TrainingRows:
-    """Each pass over it is the next epoch, without the rows that do not fill a generation."""
+    """The training rows in TRL's order. Each iteration is the next epoch, less rows that do not fill a generation."""
 
     def __init__(self, dataset: Any, args: Any, per_generation: int) -> None:
         if not isinstance(dataset, Sized) and args.shuffle_dataset and hasattr(dataset, "shuffle"):
@@ -62,10 +62,13 @@ def held_out_rows(dataset: Any, args: Any) -> Iterator[Row]:
 
 
 class Encoder:
-    """A `PromptEncoder` for each environment, since each lists its own tools in the prompt."""
+    """The drop-in's prompt encoder. It holds a `PromptEncoder` per environment, since each lists its own tools."""
 
     def __init__(self, encoders: Mapping[str | None, PromptEncoder], *, optional: bool, unread: bool) -> None:
-        """With `optional`, an environment writes the prompt. With `unread`, a rollout_func makes its tokens."""
+        """Takes the encoders by environment name.
+
+        With `optional`, an environment writes the prompt. With `unread`, a `rollout_func` makes its tokens.
+        """
         self._encoders, self._optional, self._unread = encoders, optional, unread
         self._has_warned = False
         self._any = next(iter(encoders.values()))

@@ -1,4 +1,4 @@
-"""What TRL's example scripts parse their command line with."""
+"""The argument classes, parser and helpers with which TRL's example scripts read their command line."""
 
 import os
 import sys
@@ -15,7 +15,7 @@ from groupwise.yaml_text import Keys, read_yaml
 
 @dataclass
 class ScriptArguments:
-    """For the script itself to read."""
+    """The dataset arguments of a TRL script. Only the script itself reads them."""
 
     dataset_name: str | None = None
     dataset_config: str | None = None
@@ -27,7 +27,10 @@ class ScriptArguments:
 
 @dataclass
 class ModelConfig:
-    """For the script, `get_peft_config` and `get_quantization_config` to read."""
+    """The model, LoRA and quantisation arguments of a TRL script.
+
+    The script itself, `get_peft_config` and `get_quantization_config` read them.
+    """
 
     model_name_or_path: str | None = None
     model_revision: str = "main"
@@ -58,7 +61,7 @@ class ModelConfig:
 
 
 def get_peft_config(model_args: ModelConfig) -> Any:
-    """A `LoraConfig`, or None without `use_peft`."""
+    """Returns the `LoraConfig` that `model_args` describes, or None without `use_peft`."""
     if not model_args.use_peft:
         return None
     prefixed = ("task_type", "r", "target_modules", "target_parameters", "modules_to_save")
@@ -70,7 +73,7 @@ def get_peft_config(model_args: ModelConfig) -> Any:
 
 
 def get_quantization_config(model_args: ModelConfig) -> Any:
-    """A `BitsAndBytesConfig`, or None for a model that is not to be quantised."""
+    """Returns the `BitsAndBytesConfig` for `load_in_4bit` or `load_in_8bit`, or None if neither is set."""
     if not model_args.load_in_4bit:
         return BitsAndBytesConfig(load_in_8bit=True) if model_args.load_in_8bit else None
     names = {"compute_dtype": "dtype", "use_double_quant": "use_bnb_nested_quant"}
@@ -81,7 +84,10 @@ def get_quantization_config(model_args: ModelConfig) -> Any:
 
 
 class TrlParser(HfArgumentParser):
-    """Also reads `--config FILE`: YAML whose keys are the defaults, and whose `env` sets environment variables."""
+    """An `HfArgumentParser` that also reads `--config FILE`.
+
+    The file is YAML. Its keys become the defaults, which flags override, and its `env` sets environment variables.
+    """
 
     def __init__(self, dataclass_types: Any = None, **kwargs: Any) -> None:
         kinds = list(dataclass_types) if isinstance(dataclass_types, Iterable) else [dataclass_types]
@@ -97,7 +103,14 @@ class TrlParser(HfArgumentParser):
         fail_with_unknown_args: bool = True,
         separate_remaining_strings: bool = False,
     ) -> tuple[Any, ...]:
-        """One instance of each dataclass, and on request what none of them took: the file's, then the line's."""
+        """Parses the command line and any `--config` file, and returns one instance of each dataclass.
+
+        Args:
+            args: the words to parse, in place of `sys.argv[1:]`.
+            return_remaining_strings: also returns a list of the words that no dataclass took, the file's first.
+            fail_with_unknown_args: raises on an unknown key in the file, unless the remaining words are returned.
+            separate_remaining_strings: returns the file's and the command line's remaining words as two lists.
+        """
         words, unused = list(sys.argv[1:] if args is None else args), []
         if "--config" in words:
             place = words.index("--config")
@@ -113,7 +126,7 @@ class TrlParser(HfArgumentParser):
         return (*parsed, unused, left) if separate_remaining_strings else (*parsed, unused + left)
 
     def set_defaults_with_config(self, **kwargs: Any) -> list[str]:
-        """Returns the keys that are no argument's, with their values, as words of a command line."""
+        """Sets the arguments' defaults. Returns the unknown keys and their values, as words of a command line."""
         actions = _actions_of(self)
         for action in actions:
             if action.dest in kwargs:
@@ -123,7 +136,7 @@ class TrlParser(HfArgumentParser):
 
 
 def _actions_of(parser: Any) -> list[Any]:
-    """Those of its subcommands too."""
+    """Returns a parser's argparse actions, including those of its subcommands."""
     commands = [
         each for action in parser._actions if isinstance(action.choices, dict) for each in action.choices.values()
     ]
