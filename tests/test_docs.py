@@ -1,14 +1,18 @@
 """The manual's examples run, and it names every option and metric."""
 
 import re
+from dataclasses import fields
+from inspect import signature
 
 import pytest
 from pandas import DataFrame
 from typer.testing import CliRunner
 
-from groupwise import Objective, TrainConfig
+from groupwise import Objective, TrainConfig, Trainer
 from groupwise.cli.main import app
 from groupwise.cli.recipe import read_recipe
+from groupwise.compat.trl.settings import Shape
+from groupwise.objective.objective import option_names
 from groupwise.objective.surrogates import SURROGATES
 from tests.chats import chat, chat_tokenizer, chat_trainer
 from tests.runs import read_lines
@@ -155,6 +159,42 @@ def test_every_option_is_documented():
     assert [name for name in options if f"`{name}`" not in page("docs/objective.md")] == []
     manual = "".join(page(f"docs/{name}.md") for name in OF_OPTIONS)
     assert [name for name in TrainConfig.names() if f"`{name}`" not in manual] == []
+
+
+def test_the_table_of_trls_options_has_only_real_names():
+    """Each of our names must belong to the class that its table's heading names."""
+    trl = pytest.importorskip("trl")
+    arguments = set(signature(trl.GRPOTrainer).parameters)
+    real_in_trl = arguments | {field.name for field in fields(trl.GRPOConfig)}
+    real_here = {
+        "Trainer": signature(Trainer).parameters,
+        "TrainConfig": TrainConfig.names(),
+        "Objective": option_names(),
+        "Options with no counterpart": (),
+    }
+    listed = set()
+    for section in page("docs/trl-options.md").split("\n## "):
+        heading = section.splitlines()[0]
+        for left, right in re.findall(r"^\| (.*?) \| (.*?) \|", section, re.MULTILINE)[1:]:
+            theirs = re.findall(r"`(.*?)`", left)
+            ours = theirs if right == "The same" else re.findall(r"`(.*?)`", right)
+            assert theirs and bool(ours) == (right != "None"), left
+            assert [name for name in theirs if name not in real_in_trl] == []
+            assert [name for name in ours if name not in real_here[heading]] == []
+            listed.update(theirs)
+    assert arguments - listed == set()
+
+
+def test_the_batch_sizes_beside_trls():
+    """The drop-in, which is tested against TRL's own steps, must come to the same sizes."""
+    pytest.importorskip("trl")
+    defined = run_examples("docs/trl-options.md")
+    theirs, ours = defined["theirs"], defined["ours"]
+    shape = Shape.of(theirs, range(1600))
+    assert theirs.generation_batch_size == ours.prompts_per_batch * ours.group_size == 128
+    assert (shape.generation_prompts, shape.shares) == (ours.prompts_per_batch, ours.steps_per_generation)
+    assert shape.steps_per_epoch == 200
+    assert Objective.from_trl(theirs) == Objective.preset("dapo", epsilon_high=None, mask_truncated_completions=False)
 
 
 def test_the_documented_metrics_are_the_logged_ones(tmp_path):
