@@ -20,7 +20,7 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
     class Counter(Clock):
         def on_step_end(self, _args: Any, state: Any, control: Any, **_: Any) -> None:
             super().on_step_end()
-            step = trainer._run.stepper.position.unlogged
+            step = trainer._native.internals.trainer.history[-1]
             result.sampling_seconds.append(step["time/sampling"])
             result.sampled_tokens.append(step["completions/mean_length"] * workload.prompts * GROUP_SIZE)
             control.should_training_stop = state.global_step == steps

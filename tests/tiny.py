@@ -138,6 +138,11 @@ def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callba
     )
 
 
+def answers(trainer, data, samples, **sampling):
+    groups = trainer.sample(data, group_size=samples, **sampling)
+    return groups, trainer.score(groups)
+
+
 def alone(model, prompt, completion, temperature=1.0):
     """The plain twin of every scoring path: one row, the model's own forward pass, all the logits."""
     logits = model(torch.tensor([[*prompt, *completion]]), use_cache=False).logits[0, len(prompt) - 1 : -1]

@@ -19,14 +19,19 @@ if TYPE_CHECKING:
     from groupwise.objective.surrogates import register_surrogate
     from groupwise.rewards.gym import ReasoningGym
     from groupwise.trainer.trainer import Trainer
+    from groupwise.types import Group, Prompt, Rollout, Scores
 
 __all__ = [
     "EndEpisode",
+    "Group",
     "GroupwiseError",
     "GroupwiseWarning",
     "Objective",
     "OpenEnv",
+    "Prompt",
     "ReasoningGym",
+    "Rollout",
+    "Scores",
     "Source",
     "TrainConfig",
     "Trainer",
@@ -41,9 +46,13 @@ __all__ = [
 # Imported on first use: the objective alone loads no transformers, and `groupwise --help` no torch.
 _HOMES = {
     "EndEpisode": "envs.tools",
+    "Group": "types",
     "Objective": "objective.objective",
     "OpenEnv": "envs.open_env",
+    "Prompt": "types",
     "ReasoningGym": "rewards.gym",
+    "Rollout": "types",
+    "Scores": "types",
     "Source": "data.source",
     "TrainConfig": "config",
     "Trainer": "trainer.trainer",

@@ -1,17 +1,17 @@
 """The records that flow through a run.
 
-    data: rows -> Prompt      sampling: Prompt -> Group of Rollouts      rewards: Groups -> Scores
+    data: rows -> Prompt      engine: Prompt -> Group of Rollouts      rewards: Groups -> Scores
 
-A rollout, or a stored conversation, then becomes an Example: one row of the loss.
+A rollout, or a stored conversation, then becomes an Example: one row of the loss. The learner gets them as Collected.
 
 They hold facts, written once. Masks, advantages and metrics are derived from them and never edit them.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from statistics import mean
+from dataclasses import dataclass, field, replace
+from statistics import fmean, mean
 from typing import Any, Literal
 
 from groupwise.errors import GroupwiseError
@@ -33,13 +33,21 @@ class Images:
     inputs: Mapping[str, Any] = field(compare=False, repr=False)  # for the model, the prompt's input_ids among them
 
     def keyed(self, token_ids: Sequence[int]) -> tuple[int, ...]:
-        """With the key for each placeholder, so that prompts with other pictures do not look alike."""
+        """Returns the tokens with the key for each placeholder, so that other pictures make another prefix."""
         places = set(self.places)
         return tuple(self.key if place in places else token for place, token in enumerate(token_ids))
 
 
 @dataclass(frozen=True, slots=True)
 class Prompt:
+    """A row of data as the model is asked it.
+
+    Attributes:
+        token_ids: the tokens that the model reads.
+        messages: the chat that they spell, with any system prompt. Empty for plain text.
+        columns: the row's other fields.
+    """
+
     source: str  # where its row came from, for messages: "train.jsonl, line 3"
     content: str | list[Message]  # as the row has it
     token_ids: tuple[int, ...]  # what sampler and trainer both see
@@ -49,11 +57,12 @@ class Prompt:
     images: Images | None = None  # once it is drawn. Until then `token_ids` has just one mark for each picture
     think_prefilled: bool = False  # it ends with a tag such as <think>. Set when it is scored
     tools: tuple[Mapping[str, Any], ...] = ()  # the schemas that its row lists, in place of the trainer's
+    vocabulary: int | None = field(default=None, repr=False)  # a checksum of its tokenizer's. Set when it is sampled
 
 
 @dataclass(frozen=True, slots=True)
 class Turn:
-    """The policy's part of an episode, between two replies."""
+    """One turn of the policy's in an episode, between two replies."""
 
     span: Span  # of the rollout's tokens
     reward: float | None = None  # the environment's
@@ -65,6 +74,16 @@ class Turn:
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
+    """One completion of a prompt, or one episode with tools or an environment.
+
+    Attributes:
+        token_ids: every token after the prompt, with the stop token and an episode's replies.
+        text: the completion, or an episode's last turn, without the stop token.
+        logps: the sampler's log-prob of each token, or NaN where the model did not write it.
+        finish_reason: "stop" or "length". An episode may also end with "turns", "timeout" or "error".
+        messages: an episode's turns and the replies to them. Empty for a single completion.
+    """
+
     token_ids: tuple[int, ...]  # all after the prompt, stop tokens included; never encoded again from `text`
     logps: tuple[float, ...]  # of each token: after temperature, before the filters; NaN if the policy did not write it
     text: str  # of the last turn, for rewards and people: no stop token, nothing after a stop string
@@ -75,10 +94,11 @@ class Rollout:
     routes: tuple[bytes, ...] = ()  # of a mixture of experts, for each token that it wrote: see model/moe.py
     versions: tuple[int, ...] = ()  # of each token that it wrote, if a server's weights could change on the way
     error: str | None = None  # why an episode failed
+    temperature: float | None = None  # that it was sampled at
 
     @property
     def written(self) -> list[Span]:
-        """The tokens that the policy wrote, turn by turn."""
+        """The spans of `token_ids` that the policy wrote, turn by turn."""
         return [turn.span for turn in self.turns] or [(0, len(self.token_ids))]
 
     @property
@@ -91,7 +111,7 @@ class Rollout:
 
     @property
     def failed(self) -> bool:
-        """Through no fault of the policy's, as far as anyone can tell."""
+        """Whether the episode timed out or its environment raised, which is taken to be no fault of the policy."""
         return self.finish_reason in ("timeout", "error")
 
     @property
@@ -102,13 +122,39 @@ class Rollout:
 
 @dataclass(frozen=True, slots=True)
 class Group:
+    """A prompt and its rollouts, which share a baseline. `Group(group.prompt, kept)` keeps only some of them.
+
+    Attributes:
+        prompt: a `Prompt`.
+        rollouts: a sequence of `Rollout`.
+    """
+
     prompt: Prompt
-    rollouts: tuple[Rollout, ...]
+    rollouts: Sequence[Rollout]
+
+
+def rollouts_of(groups: Sequence[Group]) -> list[Rollout]:
+    return [rollout for group in groups for rollout in group.rollouts]
+
+
+def group_ids_of(groups: Sequence[Group]) -> list[int]:
+    """Returns the number of each rollout's group."""
+    return [number for number, group in enumerate(groups) for _ in group.rollouts]
+
+
+class _Totals(list[float | None]):
+    def __setitem__(self, *_: Any) -> None:
+        raise GroupwiseError("totals follow from by_reward. Edit list(scores.totals), and give that to prepare.")
 
 
 @dataclass(frozen=True, slots=True)
 class Scores:
-    """What the reward functions said. Every list has one entry a rollout, in the order of the groups."""
+    """The rewards of some groups. Every list has one entry for each rollout, group after group.
+
+    Attributes:
+        totals: the weighted sum of a rollout's rewards, or None if nothing scored it.
+        by_reward: each reward's scores by its name, with None where it does not apply.
+    """
 
     by_reward: dict[str, list[float | None]]  # None: does not apply
     extras: dict[str, list[Any]] = field(default_factory=dict)  # from log_extra
@@ -116,12 +162,25 @@ class Scores:
     failed: int = 0  # rollouts left unscored because a reward raised or hung
     first_error: str | None = None  # of those
     none_is_zero: bool = False  # beside another reward's score, as in TRL
+    groups: Sequence[Group] = field(default=(), compare=False, repr=False)  # that were scored
+    weights: Sequence[float] | None = field(default=None, compare=False)  # of the rewards
+
+    @property
+    def totals(self) -> list[float | None]:
+        group_ids = group_ids_of(self.groups) or range(len(self.rows()))
+        weights = self.weights or [1] * len(self.by_reward)
+        terms = (
+            [weight * score for weight, score in zip(weights, row, strict=True) if score is not None]
+            for row in self.neutral_rows(group_ids)
+        )
+        return _Totals(sum(row) if row else None for row in terms)
 
     def rows(self) -> list[tuple[float | None, ...]]:
+        """Returns each rollout's scores, in the order of the rewards."""
         return list(zip(*self.by_reward.values(), strict=True))
 
     def neutral_rows(self, group_ids: Sequence[int]) -> list[tuple[float | None, ...]]:
-        """The rows for the advantages. Beside another reward's score, a None becomes its reward's mean in the group."""
+        """Returns the rows for the advantages. Beside other scores, None becomes its reward's mean in the group."""
         rows = self.rows()
         if self.none_is_zero or not any(None in row for row in rows):
             return rows
@@ -137,8 +196,41 @@ class Scores:
             for group, row in zip(group_ids, rows, strict=True)
         ]
 
+    def select(self, rows: Sequence[int], groups: Sequence[Group]) -> "Scores":
+        """Returns the scores of those rollouts, which now make up `groups`."""
+        by_reward, extras = (
+            {name: [values[row] for row in rows] for name, values in columns.items()}
+            for columns in (self.by_reward, self.extras)
+        )
+        return replace(self, by_reward=by_reward, extras=extras, groups=groups)
+
+    @staticmethod
+    def joined(parts: Sequence["Scores"]) -> "Scores":
+        """Concatenates several calls' scores. A logged metric counts by the groups of the calls that logged it."""
+        if len(parts) == 1:
+            return parts[0]
+        extras = {
+            name: [value for each in parts for value in each.extras.get(name, [None] * len(each.rows()))]
+            for name in dict.fromkeys(name for each in parts for name in each.extras)
+        }
+        metrics = {
+            name: fmean(each.metrics[name] for each in parts if name in each.metrics for _ in each.groups)
+            for name in dict.fromkeys(name for each in parts for name in each.metrics)
+        }
+        return replace(
+            parts[0],
+            by_reward={
+                name: [value for each in parts for value in each.by_reward[name]] for name in parts[0].by_reward
+            },
+            extras=extras,
+            metrics=metrics,
+            failed=sum(each.failed for each in parts),
+            first_error=next((each.first_error for each in parts if each.first_error), None),
+            groups=[group for each in parts for group in each.groups],
+        )
+
     def beside(self, built_in: dict[str, float]) -> dict[str, float]:
-        """The built-in metrics, and those that the rewards logged."""
+        """Returns the built-in metrics together with those that the rewards logged."""
         if taken := sorted(self.metrics.keys() & built_in.keys()):
             raise GroupwiseError(
                 f"A reward calls log_metric({taken[0]!r}, ...), which is a built-in name. Use another."
@@ -148,6 +240,8 @@ class Scores:
 
 @dataclass(frozen=True, slots=True)
 class Example:
+    """One row of the loss: a sequence, and which of its tokens are trained on."""
+
     token_ids: tuple[int, ...]  # prompt and completion
     prompt_length: int
     trained: tuple[int, ...]  # places in `token_ids`, by the masking strategy
@@ -159,8 +253,20 @@ class Example:
     routes: tuple[bytes, ...] = ()  # of each trained token; empty for one that was not sampled
 
 
+@dataclass(frozen=True, slots=True)
+class Collected:
+    """A batch before it becomes tensors. With neither rewards nor `advantages`, it is supervised."""
+
+    examples: list[Example]
+    group_ids: list[int]
+    scores: Scores  # with the groups, if they were sampled
+    metrics: Metrics = field(default_factory=dict)
+    advantages: Sequence[float | Sequence[float]] | None = None  # a user's own: for each example, or each trained token
+    temperature: float | None = None  # None: the config's
+
+
 def find_column(row: Mapping[str, Any], name: str) -> str | None:
-    """The row's own spelling of `name`: the exact one, or the only one that differs just in case or outer spaces."""
+    """Returns the row's spelling of `name`: the exact one, or the only one that differs in case or outer spaces."""
     if name in row:
         return name
     matches = [column for column in row if str(column).strip().lower() == name.lower()]
@@ -171,7 +277,7 @@ MISSING: Any = object()
 
 
 def find_field(row: Mapping[str, Any], name: str) -> Any:
-    """The value of a column, or by a dotted name such as extra_info.tests.0 of a field inside one. Else MISSING."""
+    """Returns a column's value, or by a dotted name such as extra_info.tests.0 a nested one's, or else MISSING."""
     if (column := find_column(row, name)) is not None:
         return row[column]
     value: Any = row
@@ -186,7 +292,7 @@ def find_field(row: Mapping[str, Any], name: str) -> Any:
 
 
 def cells_of(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
-    """`find_field` of each row, but quicker where they spell the column alike."""
+    """Returns `find_field` of each row, but is quicker where they spell the column alike."""
     column, (outer, _, inner) = find_column(rows[0], name), name.partition(".")
     with suppress(LookupError, TypeError):
         if column is not None:
@@ -197,23 +303,10 @@ def cells_of(rows: Sequence[Mapping[str, Any]], name: str) -> list[Any]:
 
 
 def as_scalar(value: Any) -> Any:
-    """A NumPy or torch scalar as Python's own. Any other value is left as it is."""
+    """Converts a NumPy or torch scalar to Python's own. Any other value is left as it is."""
     return value.item() if getattr(value, "shape", None) == () else value
 
 
 def shared_length(first: Sequence[Any], second: Sequence[Any]) -> int:
     differences = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
-
-
-@dataclass(frozen=True, slots=True)
-class Collected:
-    """A batch, sampled or stored."""
-
-    examples: list[Example]
-    group_ids: list[int]
-    scores: Scores  # with no reward at all, the batch is supervised
-    tokens: int
-    consume: Callable[[], dict[str, float]]  # moves the data on, and returns the batch's metrics
-    groups: Sequence[Group] = ()  # if it was sampled
-    times: dict[str, float] = field(default_factory=dict)

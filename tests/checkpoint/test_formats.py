@@ -48,9 +48,9 @@ def test_format_1(tmp_path):
 def test_a_checkpoint_without_checksums_still_tells_its_optimizer_and_trained_weights(tmp_path):
     folder = shutil.copytree(STORED / "1/run", tmp_path / "run")
     checkpoint, trainer = Checkpoint(folder / "checkpoints/step-1", Ranks()), format_1_trainer(folder)
-    other = format_1_trainer(tmp_path / "other", adam_epsilon=0.2)._loop.learner.optimizer
+    other = format_1_trainer(tmp_path / "other", adam_epsilon=0.2)._run.learner.optimizer
     assert list(optimizer_differences(checkpoint, checkpoint.read("run"), other)) == ["eps"]
-    assert trainer._loop.snapshots.has_weights_of(checkpoint)
+    assert trainer._run.checkpointable.has_weights_of(checkpoint)
 
 
 def on_long_prompts(folder, data=STORED / "rows.jsonl", **options):

@@ -15,8 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from groupwise import GroupwiseError
 from groupwise.checkpoint.format import Checkpoint
-from groupwise.checkpoint.manager import Shelf
+from groupwise.checkpoint.manager import CheckpointManager
 from groupwise.runtime.distributed import Ranks
+from groupwise.trainer.loop import next_minibatch
 from tests.processes import exit_codes, started
 from tests.runs import kept_steps, stopped
 from tests.tiny import tiny_model, tiny_tokenizer, tiny_trainer, weights
@@ -69,21 +70,22 @@ def the_drop_ins_checkpoint():
     trainer.train()
     Path("work/checkpoint-1").rename("work/model")
     trainer.train()
-    return lambda: checkpoints.write(trainer, trainer._run, Path("work/model"))
+    return lambda: checkpoints.write(trainer, trainer._native, Path("work/model"))
 
 
 def a_checkpoint():
     stopped(tiny_trainer, 1, output_dir="work", save_total_limit=1)
-    loop = tiny_trainer(output_dir="work", save_total_limit=1)._loop
-    loop.advance(lambda *_: None)
-    parts = loop.snapshots.parts(loop.position, {})
+    trainer = tiny_trainer(output_dir="work", save_total_limit=1)
+    run = trainer._run
+    trainer.forward_backward(next_minibatch(trainer))
+    trainer.optim_step()
+    parts = run.checkpointable.parts(run.state, {})
 
     def save():
-        shelf = Shelf(Path("work/checkpoints"), Ranks())
-        shelf.tidy()
-        if 2 not in shelf.steps:
-            shelf.add(2, parts)
-        shelf.keep_only(1, None)
+        manager = CheckpointManager(run.config, run.checkpoints._recipe, Ranks(), evaluates=False)
+        manager.log_sizes = run.checkpoints._folder.flushed_sizes()
+        with manager.holding():
+            manager.save(2, run.history, lambda _: parts)
 
     return save
 

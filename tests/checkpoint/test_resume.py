@@ -59,7 +59,7 @@ def test_stopped_after_every_step(tmp_path, straight):
     ("owner", "method", "call", "number", "saved"),
     [
         (Sampler, "sample", 4, signal.SIGINT, 4),
-        (ForwardPasses, "score", 8, signal.SIGTERM, 4),
+        (ForwardPasses, "forward", 8, signal.SIGTERM, 4),
         (Optimizer, "step", 3, signal.SIGINT, 3),  # the step is finished first
         (Optimizer, "step", 9, signal.SIGTERM, 9),
         (Sampler, "sample", 4, signal.SIGHUP, 4),
@@ -176,10 +176,10 @@ def test_evaluation_changes_nothing_even_if_the_reward_is_random(straight):
 
 def test_a_halved_budget_is_kept_and_another_is_pointed_out(tmp_path, capsys):
     trainer = tiny_trainer(output_dir=tmp_path, token_budget=80, callbacks=stop_after(1))
-    trainer._loop.snapshots.budget.tokens = 40
+    trainer._run.models.budget.tokens = 40
     with pytest.raises(Stop):
         trainer.train()
-    assert tiny_trainer(output_dir=tmp_path, token_budget=80, progress=True)._loop.snapshots.budget.tokens == 40
+    assert tiny_trainer(output_dir=tmp_path, token_budget=80, progress=True)._run.models.budget.tokens == 40
     assert "only to rounding" not in capsys.readouterr().err
     tiny_trainer(output_dir=tmp_path, token_budget=70, progress=True)
     assert "only to rounding, since these changed: token_budget" in capsys.readouterr().err

@@ -95,7 +95,7 @@ def test_sharegpts_conversations_are_trained_like_messages():
     calling = {"role": "assistant", "content": "", "tool_calls": [{"function": call}]}
     messages = [{"role": "system", "content": "Hm."}, *chat("Rain?"), calling, {"role": "tool", "content": "dry"}]
     ours = {"messages": [*messages, {"role": "assistant", "content": "No."}], "tools": [WEATHER]}
-    first, second = chat_trainer(conversations=[theirs, ours], template="qwen3")._loop.batches.conversations
+    first, second = chat_trainer(conversations=[theirs, ours], template="qwen3")._run.data.conversations
     assert (first.example.token_ids, first.example.trained) == (second.example.token_ids, second.example.trained)
 
 

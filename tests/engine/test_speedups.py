@@ -129,7 +129,7 @@ def test_a_hook_on_the_vocabularys_weights_still_sees_their_gradient():
 
 def test_a_short_run_does_not_compile_nor_does_one_that_says_so():
     for trainer in (tiny_trainer(), tiny_trainer(steps=10**6, torch_compile=False)):
-        assert Speedup.COMPILE not in trainer._parallel.policy.speedups
+        assert Speedup.COMPILE not in trainer._run.models.parallel.policy.speedups
 
 
 def test_the_check_keeps_within_a_short_context():

@@ -9,7 +9,7 @@ from groupwise.engine.vllm import weight_sync
 from tests.processes import on_ranks
 from tests.runs import kept_steps, read_lines, stopped
 from tests.servers import saved, served_model, serving
-from tests.tiny import Echo, alone, rows, tiny_tokenizer, tiny_trainer
+from tests.tiny import Echo, alone, answers, rows, tiny_tokenizer, tiny_trainer
 
 GAP = "sampling/sampling_logp_difference/max"
 LORA = {"r": 4, "target_modules": "all-linear"}
@@ -45,7 +45,7 @@ def test_the_server_follows_the_updates_of_tied_weights_and_forgets_cached_promp
 def test_ids_that_the_tokenizer_lacks_are_drawn_again(url, temperature):
     narrow = tiny_tokenizer()
     narrow.get_vocab = lambda: {str(token): token for token in range(20)}
-    groups, _ = served_trainer(url, tokenizer=narrow)._answer(rows(4), 1, temperature=temperature, stop_token_ids=())
+    groups, _ = answers(served_trainer(url, tokenizer=narrow), rows(4), 1, temperature=temperature, stop_token_ids=())
     assert 6 <= max(token for group in groups for token in group.rollouts[0].token_ids) < 20
 
 
@@ -57,7 +57,7 @@ def test_an_adapter_is_sent_alone(tmp_path):
     with serving(saved(tmp_path / "served", "llama"), adapters=True) as (url, _):
         trainer = served_trainer(url, served_model("llama"), peft_config=LORA, steps=4, output_dir=tmp_path / "run")
         assert_follows_the_updates(trainer.train(), rounding=0.02)  # vLLM keeps adapters in half precision
-        assert trainer._loop.worker.sampler.weights.server.target["model"].startswith(".for-vllm")
+        assert trainer._run.worker.backend.weights.server.target["model"].startswith(".for-vllm")
         assert not list(tmp_path.glob("run/.for-vllm*"))
         with pytest.warns(GroupwiseWarning, match="has another base model. It gets whole weights"):
             assert_follows_the_updates(served_trainer(url, served_model("llama", seed=1), peft_config=LORA).train())
@@ -66,7 +66,7 @@ def test_an_adapter_is_sent_alone(tmp_path):
 def test_fused_experts_are_sent_split(tmp_path):
     with serving(saved(tmp_path, "qwen3_moe")) as (url, _):
         trainer = served_trainer(url, served_model("qwen3_moe"))
-        if trainer._loop.worker.sampler.weights._about.on_cpu:  # where vLLM 0.28.0 garbles even its own checkpoint
+        if trainer._run.worker.backend.weights._about.on_cpu:  # where vLLM 0.28.0 garbles even its own checkpoint
             with pytest.raises(GroupwiseError, match="cannot reload experts"):
                 trainer.train()
         else:

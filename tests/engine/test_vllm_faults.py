@@ -35,7 +35,7 @@ def completions(server):
 def test_a_server_that_hangs_gives_a_message_and_a_checkpoint(server, tmp_path, hangs_in, max_staleness):
     def hang(_metrics):
         server.before = lambda route, _: route == hangs_in and released.wait()
-        trainer._loop.worker.sampler.weights.server.timeout = 0.3
+        trainer._run.worker.backend.weights.server.timeout = 0.3
 
     released = threading.Event()
     make = partial(served_trainer, server.url, steps=4, max_staleness=max_staleness, output_dir=tmp_path / "run")

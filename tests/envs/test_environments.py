@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from groupwise import GroupwiseError, GroupwiseWarning, OpenEnv
-from tests.tiny import EOS, Echo, alone, tiny_model, tiny_trainer, weights
+from tests.tiny import EOS, Echo, alone, answers, tiny_model, tiny_trainer, weights
 
 EPISODES = {"max_new_tokens": 120, "max_turn_tokens": 6, "use_chat_template": True}
 
@@ -20,7 +20,7 @@ def trainer_of(environment=Echo, data=None, rewards=(), **options):
 @pytest.mark.parametrize("kind", ["llama", "gemma2", "gpt2", "mamba"])
 def test_sampled_log_probs_are_the_models_own_in_every_turn(kind):
     trainer = trainer_of(model=tiny_model(kind))
-    groups, _ = trainer._answer([{}, {"prompt": "hi"}, {}], 6)
+    groups, _ = answers(trainer, [{}, {"prompt": "hi"}, {}], 6)
     assert max(len(rollout.turns) for group in groups for rollout in group.rollouts) == 3
     for group in groups:
         for rollout in group.rollouts:
@@ -30,7 +30,7 @@ def test_sampled_log_probs_are_the_models_own_in_every_turn(kind):
 
 def test_a_turn_that_was_cut_is_closed_once():
     trainer = trainer_of()
-    rollouts = trainer._answer([{}], 30)[0][0].rollouts
+    rollouts = answers(trainer, [{}], 30)[0][0].rollouts
     ends = {
         (rollout.token_ids[first.span[1] - 1] == EOS, trainer.tokenizer.decode(rollout.token_ids[first.span[1] :])[:4])
         for rollout in rollouts

@@ -15,7 +15,7 @@ from groupwise.engine.model_runner import ModelRunner
 from groupwise.envs.tools import Toolbox
 from groupwise.rewards import final_number
 from tests.chats import chat_tokenizer, chat_trainer, follow_scripts
-from tests.tiny import alone
+from tests.tiny import alone, answers
 
 ROWS = [{"prompt": "Add them."}]
 
@@ -41,7 +41,7 @@ def play(monkeypatch, *scripts, tools=(add,), **options):
     follow_scripts(monkeypatch, *scripts)
     options["config"] = {"max_new_tokens": 250} | options.get("config", {})
     trainer = chat_trainer(ROWS, length, tools=list(tools), **options)
-    (group,), scores = trainer._answer(ROWS, len(scripts))
+    (group,), scores = answers(trainer, ROWS, len(scripts))
     return group, scores, trainer
 
 
@@ -71,7 +71,7 @@ def test_an_episode_reads_as_the_models_own_template_writes_it(monkeypatch, temp
     group, _, trainer = play(monkeypatch, [written, '{"sum": 5}'], template=template)
     (rollout,) = group.rollouts
     assert (results(rollout), rollout.text, rollout.finish_reason) == (["5"], '{"sum": 5}', "stop")
-    rendered = trainer._loop.worker.task.encode.chat.render("", [*group.prompt.messages, *rollout.messages])
+    rendered = trainer._run.task.encode.chat.render("", [*group.prompt.messages, *rollout.messages])
     assert trainer.tokenizer.decode(group.prompt.token_ids + rollout.token_ids) + "\n" == rendered
     assert "Add two numbers." in rendered
 
@@ -116,7 +116,7 @@ def test_no_token_is_computed_twice_across_turns(monkeypatch):
     trainer = chat_trainer(ROWS, length, tools=[add])
     monkeypatch.setattr(ModelRunner, "advance", lambda *a: (seen.extend(map(len, a[2])), advance(*a)))
     follow_scripts(monkeypatch, [call(a=1, b=2), call(a=3, b=4), "Ok"])
-    (group,), _ = trainer._answer(ROWS, 4)
+    (group,), _ = answers(trainer, ROWS, 4)
     assert sum(seen) == len(group.rollouts[0].token_ids) - 1
 
 
@@ -218,7 +218,7 @@ def test_the_arguments_of_a_call_do_not_pass_for_an_answer(monkeypatch):
     follow_scripts(monkeypatch, ["Hm. " + call(a=1, b=2)], ["It is 2"])
     rows = [{"prompt": "Add them.", "answer": "2"}]
     trainer = chat_trainer(rows, final_number, tools=[add], config={"max_turns": 1})
-    assert trainer._answer(rows, 2)[1].by_reward == {"final_number": [0, 1]}
+    assert answers(trainer, rows, 2)[1].by_reward == {"final_number": [0, 1]}
 
 
 def test_schemas_come_from_type_hints_and_hide_what_is_bound():

@@ -162,8 +162,8 @@ def test_what_fails_counts_as_a_failure(options):
 
 
 def test_a_failure_is_never_better_than_an_answer():
-    scores = Scores({"gain": [-3.0, None, 2.0], "cost": [1.0, None, None]})
-    filled, failed = with_failures_scored(scores, 1, [1, -1])
+    scores = Scores({"gain": [-3.0, None, 2.0], "cost": [1.0, None, None]}, weights=[1, -1])
+    filled, failed = with_failures_scored(scores, 1)
     assert (filled.rows(), failed) == ([(-3, 1), (-3, 1), (2, None), (-3, 1)], [False, True, False, True])
     history = [{"step": 1, "eval/reward": -0.5, "eval/failed": 0}, {"step": 2, "eval/reward": -0.1, "eval/failed": 0.9}]
     assert best_step(history, [1, 2], "eval/reward", True) == 1

@@ -35,7 +35,7 @@ def test_8_bit_states_are_a_quarter_of_the_size_and_follow_adamw():
         trainer = tiny_trainer(tiny_model(intermediate_size=2048), optim=optim, steps=3, num_iterations=3)
         with torch.compiler.set_stance("force_eager"):
             trainer.train()
-        serialized(trainer._loop.learner.optimizer.state(), tensors := {})
+        serialized(trainer._run.learner.optimizer.state(), tensors := {})
         return weights(trainer.model), sum(tensor.nbytes for tensor in tensors.values())
 
     (usual, usual_bytes), (small, small_bytes) = run("adamw"), run("adamw_8bit")

@@ -29,7 +29,7 @@ def test_a_moving_average_moves_at_its_steps_only():
     options = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.25}
 
     def note(_):
-        seen.append((weights(trainer.model), weights(trainer._loop.learner.reference.model)))
+        seen.append((weights(trainer.model), weights(trainer._run.learner.reference.model)))
 
     trainer = tiny_trainer(objective=KL, steps=5, callbacks=[note], **options)
     average = weights(trainer.model)

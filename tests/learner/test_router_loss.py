@@ -19,7 +19,7 @@ def step_of(monkeypatch, kind="mixtral", **options):
     """Its metrics and gradients."""
     trainer, gradients = tiny_trainer(tiny_model(kind), steps=1, **options), {}
     monkeypatch.setattr(
-        trainer._loop.learner.optimizer, "step", lambda: gradients.update(take_gradients(trainer.model)) or {}
+        trainer._run.learner.optimizer, "step", lambda: gradients.update(take_gradients(trainer.model)) or {}
     )
     return trainer.train()[0], gradients
 

@@ -116,13 +116,13 @@ def test_every_option_on_every_path(tmp_path, options, skips, kind, token_budget
 
 
 def test_rounding_does_not_part_tokens_of_one_context_at_the_entropy_cut(tmp_path, monkeypatch):
-    score, passes = ForwardPasses.score, count()
+    score, passes = ForwardPasses.forward, count()
 
     def rounded_differently(*arguments, **options):
         logps, entropies = score(*arguments, **options)
         return logps, entropies + 1e-13 * next(passes)
 
-    monkeypatch.setattr(ForwardPasses, "score", rounded_differently)
+    monkeypatch.setattr(ForwardPasses, "forward", rounded_differently)
     check(tmp_path, Objective(top_entropy_quantile=0.4), token_budget=1, max_new_tokens=2, group_size=8, steps=2)
 
 
@@ -198,14 +198,14 @@ def passes_by_step(**arguments):
 
 def test_old_and_reference_log_probs_take_no_pass_that_is_not_needed():
     assert passes_by_step(steps=2, num_iterations=2) == [[True], [True]]
-    assert passes_by_step(steps=3, steps_per_generation=2, num_iterations=2) == [[False, True], [True], [True]]
+    assert passes_by_step(steps=3, steps_per_generation=2, num_iterations=2) == [[True, False], [True], [True]]
     assert passes_by_step(steps=2, num_iterations=2, objective=Objective(beta=0.1)) == [[False, True], [True]]
     assert passes_by_step(steps=1, objective=Objective(top_entropy_quantile=0.5)) == [[True]]
     assert passes_by_step(steps=1, rewards=lambda completion: 1.0) == [[]]
 
 
 def test_there_is_a_reference_only_with_kl():
-    assert tiny_trainer()._loop.learner.reference is None
+    assert tiny_trainer()._run.learner.reference is None
     history = tiny_trainer(objective=Objective(beta=0.1)).train()
     assert history[0]["kl"] == pytest.approx(0, abs=1e-9)
     assert history[1]["kl"] > 1e-4

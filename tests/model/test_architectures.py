@@ -5,13 +5,12 @@ import re
 import pytest
 import torch
 
-from groupwise import GroupwiseWarning
 from groupwise.engine.startup_check import choose_policy
 from groupwise.model.policy import Row, TreePolicy
 from tests.engine.test_sampler import sample, sampler_of
 from tests.model.test_scoring import assert_matches_plain_twin, branching_rows
 from tests.shared import ROOT
-from tests.tiny import ARCHITECTURES, FURTHER, assert_same_gradients, take_gradients, tiny_model
+from tests.tiny import ARCHITECTURES, FURTHER, answers, assert_same_gradients, take_gradients, tiny_model
 from tests.tiny_vision import VISION, alone_with_pictures, own_inputs, picture_rows, tiny_vision_model, vision_trainer
 
 
@@ -38,11 +37,11 @@ def test_path_scores_gradients_and_greedy_samples(kind):
 @pytest.mark.parametrize("kind", VISION)
 def test_the_same_with_pictures(kind):
     trainer, (twin, processor), data = vision_trainer(kind, stop_token_ids=()), tiny_vision_model(kind), picture_rows()
-    policy = trainer._parallel.policy
+    policy = trainer._run.models.parallel.policy
     assert isinstance(policy, TreePolicy) == (claimed_paths()[kind] == "Prefix tree"), getattr(policy, "reason", "")
 
     prompts, completions = (
-        trainer._loop.worker.task.feed(data, trainer.config, False).one_pass([]),
+        trainer._run.task.feed(data, trainer.config, False).one_pass([]),
         [(7, 8, 9), (7, 10, 11)],
     )
     rows = [Row.of(prompt.token_ids, prompt.images, each) for prompt in prompts for each in completions]
@@ -57,8 +56,7 @@ def test_the_same_with_pictures(kind):
 
     banned = [getattr(twin.config, name) for name in ("image_token_id", "video_token_id") if hasattr(twin.config, name)]
     banned += range(len(processor.tokenizer), twin.config.get_text_config().vocab_size)
-    with pytest.warns(GroupwiseWarning, match="samples are alike"):
-        groups, _ = trainer._answer(data, 2, temperature=0)
+    groups, _ = answers(trainer, data, 2, temperature=0)
     for row, group in zip(data, groups, strict=True):
         want = twin.generate(**own_inputs(processor, row), max_new_tokens=9, do_sample=False, suppress_tokens=banned)
         assert [[*group.prompt.token_ids, *each.token_ids] for each in group.rollouts] == want.tolist() * 2

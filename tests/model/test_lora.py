@@ -13,7 +13,7 @@ from groupwise.model.backbone import Speedup
 from groupwise.model.policy import PlainPolicy, TreePolicy
 from tests.learner.test_update import check
 from tests.objective.steps import ALL_PRESETS
-from tests.tiny import alone, tiny_model, tiny_tokenizer, tiny_trainer, weights
+from tests.tiny import alone, answers, tiny_model, tiny_tokenizer, tiny_trainer, weights
 
 LORA = {"r": 4, "target_modules": "all-linear", "lora_dropout": 0.1}
 PROMPT, COMPLETION = (1, 9, 10), (11, 12, 13)
@@ -53,7 +53,7 @@ def test_every_adapted_layer_moves_and_nothing_else(checkpointing):
     adapter, frozen = parameters(trainer.model, trained=True), parameters(trainer.model, trained=False)
     first, second = trainer.train()
     now = dict(trainer.model.named_parameters())
-    assert isinstance(trainer._parallel.policy, TreePolicy)
+    assert isinstance(trainer._run.models.parallel.policy, TreePolicy)
     assert (first["kl"], first["ppo_kl"]) == (0, 0)
     assert second["kl"] > 0
     assert len(adapter) == 2 * 2 * 7
@@ -63,7 +63,7 @@ def test_every_adapted_layer_moves_and_nothing_else(checkpointing):
 
 def test_the_sampler_uses_the_adapter():
     trainer = tiny_trainer(adapted())
-    (group,), _ = trainer._answer([{"prompt": "say a"}], 3)
+    (group,), _ = answers(trainer, [{"prompt": "say a"}], 3)
     for rollout in group.rollouts:
         own, bare = (
             alone(each, group.prompt.token_ids, rollout.token_ids)[0] for each in (trainer.model, tiny_model())
@@ -80,7 +80,7 @@ def test_the_seed_fixes_a_new_adapter():
 
 def test_the_reference_is_the_starting_adapter_on_the_same_base():
     trainer = tiny_trainer(adapted(), objective=Objective(beta=0.1))
-    start, reference = logps(trainer.model), trainer._loop.learner.reference.model
+    start, reference = logps(trainer.model), trainer._run.learner.reference.model
     assert trainer.train()[0]["kl"] == 0
     assert torch.equal(logps(reference), start)
     assert not torch.equal(logps(trainer.model), start)
@@ -90,7 +90,7 @@ def test_the_reference_is_the_starting_adapter_on_the_same_base():
 
 def test_an_adapter_on_the_head_trains_on_the_fallback(tmp_path):
     model = adapted(tiny_model("gpt2", tie_word_embeddings=False), target_modules=["lm_head"])
-    assert isinstance(tiny_trainer(deepcopy(model))._parallel.policy, PlainPolicy)
+    assert isinstance(tiny_trainer(deepcopy(model))._run.models.parallel.policy, PlainPolicy)
     check(tmp_path, "grpo", model, steps=2)
 
 
@@ -135,7 +135,7 @@ def test_exports_leave_the_base_as_it_was(base, tmp_path, load):
 def test_a_four_bit_base_trains_an_adapter_on_the_tree(base):
     trainer = tiny_trainer(four_bit(base), peft_config=LORA, objective=Objective(beta=0.1))
     first, second = trainer.train()
-    assert isinstance(trainer._parallel.policy, TreePolicy)
+    assert isinstance(trainer._run.models.parallel.policy, TreePolicy)
     assert first["kl"] == 0 < second["kl"]
     with pytest.raises(GroupwiseError, match="quantised .* Give peft_config"):
         tiny_trainer(four_bit(base))
@@ -153,11 +153,11 @@ def test_a_four_bit_base_trains_an_adapter_on_the_tree(base):
 )
 def test_the_sampler_reads_a_merged_copy(changes, is_merged):
     trainer, passes = tiny_trainer(adapted(tiny_model(attention_bias=True, mlp_bias=True), **changes)), []
-    query = trainer._parallel.policy.layers[0].self_attn.q_proj
+    query = trainer._run.models.parallel.policy.layers[0].self_attn.q_proj
     query.base_layer.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
     frozen = parameters(trainer.model, trained=False)
     assert all(step["sampling/sampling_logp_difference/max"] < 1e-4 for step in trainer.train())
-    assert Speedup.JOINED in trainer._parallel.policy.speedups
+    assert Speedup.JOINED in trainer._run.models.parallel.policy.speedups
     assert all(passes) == is_merged
     assert all(torch.equal(value, frozen[name]) for name, value in parameters(trainer.model, trained=False).items())
 

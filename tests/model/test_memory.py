@@ -72,7 +72,7 @@ def test_a_large_batch_keeps_every_pass_and_the_samplers_cache_within_the_budget
     trainer.model.model.norm.register_forward_hook(lambda _m, _i, output: passes.append(output.shape[1]))
     trainer.train()
     assert max(passes) <= 56  # a decoding step has a row for each 16 tokens of the cache
-    assert trainer._loop.snapshots.budget.bytes / 2 < max(caches) < trainer._loop.snapshots.budget.bytes * 1.05
+    assert trainer._run.models.budget.bytes / 2 < max(caches) < trainer._run.models.budget.bytes * 1.05
 
 
 @pytest.mark.parametrize("switch", ["config", "model", "budget", None])
@@ -107,12 +107,12 @@ def test_running_out_of_memory_lowers_the_budget_and_gives_the_same_update(fails
             output.register_hook(lambda gradient: allocate(gradient.shape[1]))
 
     roomy, cramped = (tiny_trainer(objective=Objective(beta=0.1), token_budget=200, **SETTINGS) for _ in range(2))
-    model = cramped._loop.learner.reference.model if fails_in == "reference" else cramped.model
+    model = cramped._run.learner.reference.model if fails_in == "reference" else cramped.model
     model.model.layers[0].mlp.register_forward_hook(watch)
     with pytest.warns(GroupwiseWarning, match="Out of memory: repeating"):
         cramped.train()
     roomy.train()
-    assert cramped._loop.snapshots.budget.tokens == 25
+    assert cramped._run.models.budget.tokens == 25
     torch.testing.assert_close(weights(cramped.model), weights(roomy.model), rtol=0, atol=1e-6)
 
 
@@ -155,7 +155,7 @@ def test_a_repeated_step_still_has_a_ratio_of_exactly_one():
     rounding = trainer.model.model.norm.register_forward_hook(lambda _m, _i, output: output * 1.001)
     hook = trainer.model.lm_head.weight.register_hook(fail_once)
     (step,) = trainer.train()
-    assert (trainer._loop.snapshots.budget.tokens, step["ppo_kl"]) == (50, 0)
+    assert (trainer._run.models.budget.tokens, step["ppo_kl"]) == (50, 0)
 
 
 def test_when_the_optimizers_state_does_not_fit_the_error_says_so(monkeypatch):

@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 from groupwise import GroupwiseError, GroupwiseWarning
 from tests.model.test_lora import LORA, adapted, four_bit, logps
-from tests.tiny import tiny_model, tiny_tokenizer, tiny_trainer, weights
+from tests.tiny import answers, tiny_model, tiny_tokenizer, tiny_trainer, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 load = AutoModelForCausalLM.from_pretrained
@@ -214,7 +214,7 @@ def test_in_bfloat16_the_sampler_sees_a_young_adapter():
         parameter.data *= "lora_B" not in name
 
     def sampled(each):
-        groups, _ = tiny_trainer(each, bf16=True)._answer([{"prompt": "say a"}], 1, temperature=0)
+        groups, _ = answers(tiny_trainer(each, bf16=True), [{"prompt": "say a"}], 1, temperature=0)
         return groups[0].rollouts[0].logps
 
     assert sampled(model) != sampled(bare)

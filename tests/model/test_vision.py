@@ -11,6 +11,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 from groupwise import GroupwiseError, GroupwiseWarning, Objective, TrainConfig, Trainer
 from groupwise.model.backbone import vision_layers
 from groupwise.model.policy import TreePolicy
+from groupwise.trainer.loop import next_batch
 from tests.learner.test_update import SETTINGS
 from tests.objective.steps import ALL_PRESETS
 from tests.tiny import Echo, tiny_model, tiny_trainer, vowels, weights
@@ -123,7 +124,7 @@ def test_episodes_keep_the_picture_in_view(kind):
 
 def test_generic_trains_on_the_prompt_but_not_on_placeholders():
     trainer = vision_trainer(data=picture_rows()[1:2], masking_strategy="generic")
-    example = trainer._loop.batches.collect(0).examples[0]
+    example = next_batch(trainer).collected.examples[0]
     left_out = set(range(1, len(example.token_ids))) - set(example.trained)
     assert [example.token_ids[place] for place in left_out] == [FIRST] * 4
     assert trainer.train()[0]["grad_norm"] > 0
@@ -140,7 +141,7 @@ def test_a_prompt_that_its_pictures_make_too_long_is_skipped_and_counted():
 
 def test_a_model_that_needs_the_fallback_for_pictures_keeps_the_tree_for_text():
     trainer = vision_trainer("gemma3", picture_rows()[:1])
-    assert isinstance(trainer._parallel.policy, TreePolicy)
+    assert isinstance(trainer._run.models.parallel.policy, TreePolicy)
     with pytest.raises(GroupwiseError, match="takes no pictures, because its logits after a picture differ"):
         trainer.evaluate(picture_rows())
 
@@ -167,7 +168,7 @@ def test_an_adapter_is_saved_with_its_processor_and_trains_on(tmp_path, kind):
 
 def test_processor_settings_take_effect_and_are_saved(tmp_path):
     trainer = vision_trainer(data=picture_rows()[1:2], processor_kwargs={"do_image_splitting": True})
-    assert trainer._loop.batches.feed.first.token_ids.count(FIRST) == 5 * 4
+    assert trainer._run.data.feed.first.token_ids.count(FIRST) == 5 * 4
     assert trainer.train()[0][GAP] < 1e-4
     trainer.save(tmp_path)
     assert AutoProcessor.from_pretrained(tmp_path).image_processor.do_image_splitting
@@ -181,7 +182,7 @@ def test_processor_settings_take_effect_and_are_saved(tmp_path):
 def test_processor_settings_win_over_the_defaults_of_a_call():
     settings = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8, "pan_and_scan_max_num_crops": 4}
     trainer = vision_trainer("gemma3", [{"prompt": "a", "image": picture(0, (96, 32))}], processor_kwargs=settings)
-    assert trainer._loop.batches.feed.first.token_ids.count(FIRST) == 4 * 4
+    assert trainer._run.data.feed.first.token_ids.count(FIRST) == 4 * 4
 
 
 @pytest.mark.parametrize(
@@ -235,7 +236,7 @@ def test_smolvlm(tmp_path):
     config = TrainConfig(steps=1, **settings, processor_kwargs={"do_image_splitting": False}, output_dir=tmp_path)
     trainer = Trainer(name, [row], vowels, objective="grpo", config=config)
     (step,) = trainer.train()
-    assert isinstance(trainer._parallel.policy, TreePolicy)
+    assert isinstance(trainer._run.models.parallel.policy, TreePolicy)
     assert step["grad_norm"] > 0
     assert step[GAP] < 1e-3
     rollout, processor = saved_rollouts(tmp_path)[0], AutoProcessor.from_pretrained(name, do_image_splitting=False)

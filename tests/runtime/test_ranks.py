@@ -239,7 +239,7 @@ def troubles_on_one_rank(folder):
     if second:
         hook = cramped.model.transformer.wpe.weight.register_hook(out_of_memory)
     assert untimed(cramped.train())[-1] == pytest.approx(untimed(roomy.train())[-1])
-    assert cramped._loop.snapshots.budget.tokens == 50
+    assert cramped._run.models.budget.tokens == 50
     return weights(tiny_trainer(tiny_model(seed=second)).model)
 
 

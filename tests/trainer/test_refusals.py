@@ -29,7 +29,6 @@ def no_weights(tmp_path_factory):
         ({"data": []}, "no rows"),
         ({"data": ["a prompt"]}, "row 1 is a str"),
         ({"data": [*rows(), {"question": "a"}]}, "row 9 has no column 'prompt'"),
-        ({"rewards": []}, "rewards must be a function"),
         ({"rewards": ["vowels"]}, "rewards must be a function"),
         ({"rewards": lambda completion, answer: 0}, "needs 'answer', and data, row 1 has no such column"),
         ({"rewards": lambda completion: "1"}, r"returned '1' \(str\)"),

@@ -15,7 +15,7 @@ _SUMMED_VALUES = 1 << 20
 
 
 def fingerprints(model: nn.Module) -> dict[str, int]:
-    """Of evenly spaced values of each parameter."""
+    """Returns checksums of evenly spaced values of the trained and of the frozen parameters."""
     sums = {"trained": 0, "frozen": 0}
     for parameter in model.parameters():
         values, kind = parameter.data.flatten(), "trained" if parameter.requires_grad else "frozen"
@@ -25,7 +25,7 @@ def fingerprints(model: nn.Module) -> dict[str, int]:
 
 
 def weights_checksum(model: Any, vocabulary: int) -> tuple[str, bool]:
-    """A checksum of a model's weights that is the same on any device, and whether it leaves any out.
+    """Returns a checksum of a model's weights that is the same on any device, and whether it leaves any out.
 
     It leaves out what a program draws at random each time that it starts: the half of a new adapter that is multiplied
     by zeros, and the embeddings of tokens that were added to the `vocabulary`.
@@ -48,6 +48,6 @@ def weights_checksum(model: Any, vocabulary: int) -> tuple[str, bool]:
 
 
 def _other_half(name: str) -> str | None:
-    """The matrix that starts at zero, if this is the random one of a LoRA layer."""
+    """Names the matrix that starts at zero, if this is the random one of a LoRA layer."""
     other = name.replace(".lora_A.", ".lora_B.").replace(".lora_embedding_B.", ".lora_embedding_A.")
     return None if other == name else other

@@ -23,6 +23,8 @@ _SECONDS_TO_SHOW = 60  # for which NFS may list a folder as it was
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The folder of one checkpoint, which all ranks read and write together."""
+
     path: Path
     ranks: Ranks
 
@@ -35,7 +37,7 @@ class Checkpoint:
         return json.loads((self.path / "manifest.json").read_bytes())["format_version"]
 
     def write(self, parts: Mapping[str, Any]) -> None:
-        """Under another name until it is complete. Tensors that are not sharded must be the same on every rank."""
+        """Writes the parts, under another name until all are complete. Unsharded tensors must be equal on all ranks."""
         ranks, unfinished = self.ranks, self.path.with_name(f".writing-{self.path.name}")
         try:
             for name, value in parts.items():
@@ -48,6 +50,7 @@ class Checkpoint:
                 remove_folder(unfinished)
 
     def damage(self) -> str | None:
+        """Checks every file against the manifest, and says what is wrong, if anything is."""
         try:
             manifest = json.loads((self.path / "manifest.json").read_bytes())
             version, expected = manifest["format_version"], {self.path / k: v for k, v in manifest["crc32"].items()}
@@ -62,7 +65,7 @@ class Checkpoint:
         return f"{changed[0].relative_to(self.path)} is cut short or altered" if changed else None
 
     def read(self, name: str, like: Any = None, key: str | None = None) -> Any:
-        """A part, or one `key` of it. The tensors of `like` are filled in place, however they are sharded."""
+        """Returns a part, or one `key` of it. The tensors of `like` are filled in place, however they are sharded."""
         from torch.distributed.checkpoint import HuggingFaceStorageReader, load
 
         tensors: Tensors = {}
@@ -72,7 +75,7 @@ class Checkpoint:
         return value
 
     def _write_part(self, folder: Path, value: Any) -> None:
-        """safetensors' layout, since the default one is a pickle."""
+        """Writes one part as JSON and safetensors, since torch's default layout is a pickle."""
         from torch.distributed.checkpoint import HuggingFaceStorageWriter, save
 
         tensors: Tensors = {}
@@ -106,7 +109,7 @@ class Checkpoint:
             self.ranks.each(work, stoppable=False)
 
     def _written_by_all(self, unfinished: Path) -> list[str]:
-        """The files that any rank sees. Every rank must see them all, or some wrote to a disk of their own."""
+        """Lists the new files. Every rank must see them all, or some wrote to a disk of their own."""
         for _ in range(_SECONDS_TO_SHOW + 1):
             seen = self.ranks.each(partial(files_in, unfinished), stoppable=False)
             if all(each == seen[0] for each in seen):

@@ -1,4 +1,4 @@
-"""Keeps a run on disk, and takes it up again from there."""
+"""`CheckpointManager`: a run's folder, with its logs and checkpoints."""
 
 import math
 import re
@@ -23,7 +23,10 @@ _SECONDS_BETWEEN_SAVES = 600
 
 
 class CheckpointManager:
-    """The first rank writes the logs, and all ranks write a checkpoint."""
+    """Finds the checkpoint to resume from, writes logs and new checkpoints, and deletes old ones.
+
+    The first rank writes the logs, and all ranks write a checkpoint.
+    """
 
     def __init__(self, config: TrainConfig, recipe: Mapping[str, Any], ranks: Ranks, *, evaluates: bool) -> None:
         self._config, self._recipe, self._ranks = config, recipe, ranks
@@ -38,8 +41,12 @@ class CheckpointManager:
         self._holds_a_run = found is not None
         if found is not None and (changed := differences(found, recipe)):
             raise FolderTaken(self.path, f"of another recipe: {'; '.join(changed)}")
-        self.shelf = Shelf(self.path.absolute() / "checkpoints", ranks)
-        self.resumed = self.shelf.newest_whole()
+        self._checkpoints = self.path.absolute() / "checkpoints"
+        names = ranks.lead(lambda: [path.name for path in self._checkpoints.glob("step-*")])
+        self.steps = sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[1-9]\d*", name))
+        self._newest_found = max(self.steps, default=0)  # whole or not
+        self._damaged: list[int] = []
+        self.resumed = self._newest_whole()
         if found is not None:
             ranks.lead(partial(self._refuse_to_go_back, found["config"], len(history)))
         self.best_after = 0  # earlier steps were measured on other held-out data
@@ -49,7 +56,7 @@ class CheckpointManager:
 
     @contextmanager
     def holding(self) -> Iterator[None]:
-        """A new folder is made only when there is something to write."""
+        """Holds the folder's lock within the block. A new folder is made only when there is something to write."""
         try:
             if self._holds_a_run or self.log_sizes is None:
                 self._write(self._folder.remove_leftovers)
@@ -60,7 +67,8 @@ class CheckpointManager:
     def add(self, name: str, records: Iterable[Mapping[str, Any]]) -> None:
         self._write(partial(self._folder.add, name, records))
 
-    def is_due(self, step: int, history: list[Metrics]) -> bool:
+    def is_due(self, since: int, step: int, history: list[Metrics]) -> bool:
+        """Returns whether to save after `step`. The last chance to was after step `since`."""
         config = self._config
         held_out, evaluated = self._is_held_out, "eval/reward" in history[-1]
         if (
@@ -72,41 +80,72 @@ class CheckpointManager:
         if held_out and evaluated and self.best(history, step) == step:
             return True
         if config.save_steps:
-            return step % config.save_steps == 0
+            return step // config.save_steps > since // config.save_steps
         return self._ranks.lead(lambda: monotonic() - self._saved_at >= _SECONDS_BETWEEN_SAVES)
 
     def best(self, history: list[Metrics], *also: int) -> int | None:
-        steps = [step for step in (*self.shelf.steps, *also) if step > self.best_after or not self._is_held_out]
+        """Returns the best step among those with a checkpoint, and `also`."""
+        steps = [step for step in (*self.steps, *also) if step > self.best_after or not self._is_held_out]
         return best_step(history, steps, self._metric, self._config.greater_is_better)
 
     def named(self, step: int | str, history: list[Metrics]) -> Checkpoint:
         if (found := self.best(history) if step == "best" else step) is None:
             on = " on this held-out data" * bool(self.best_after)
             raise GroupwiseError(f"No checkpoint is the best, since none of their steps has {self._metric}{on}.")
-        if found not in self.shelf.steps:
-            raise GroupwiseError(f"There is no checkpoint of step {step!r}. Use 'best', or one of {self.shelf.steps}.")
-        return self.shelf.at(int(found))
+        if found not in self.steps:
+            raise GroupwiseError(f"There is no checkpoint of step {step!r}. Use 'best', or one of {self.steps}.")
+        return self.at(int(found))
 
     def save(self, step: int, history: list[Metrics], parts: Callable[[dict[str, int]], Mapping[str, Any]]) -> bool:
-        """Returns whether the step has a checkpoint. `parts` is given the sizes of the logs."""
+        """Writes the step's checkpoint if it needs one, and returns whether it has one. `parts` gets the log sizes."""
         if not step or not self._config.save_total_limit:
             return False
         with self._explained():
-            if step not in self.shelf.steps:
-                self.shelf.add(step, parts(self._write(self._folder.flushed_sizes)))
+            if step not in self.steps:
+                self.at(step).write(parts(self._write(self._folder.flushed_sizes)))
+                self.steps.append(step)
                 self._saved_at = monotonic()
             self._write(self._folder.mark_checkpointed)
-            self.shelf.keep_only(self._config.save_total_limit, self.best(history))
+            self._keep_only(self._config.save_total_limit, self.best(history))
         return True
 
+    def at(self, step: int) -> Checkpoint:
+        return Checkpoint(self._checkpoints / f"step-{step}", self._ranks)
+
+    def _newest_whole(self) -> Checkpoint | None:
+        """Returns the newest checkpoint that is not damaged."""
+        faults: list[str] = []
+        while self.steps and (damage := self.at(self.steps[-1]).damage()):
+            faults.append(f"The checkpoint {self.at(self.steps[-1]).path} is damaged: {damage}.")
+            self._damaged.append(self.steps.pop())
+        if faults and not self.steps:
+            raise GroupwiseError(f"{' '.join(faults)} There is no other. Restore it, or remove it to start again.")
+        if faults:
+            warn(f"{' '.join(faults)} The run continues from step {self.steps[-1]} instead.")
+        return self.at(self.steps[-1]) if self.steps else None
+
+    def _tidy(self) -> None:
+        """Removes what a killed save left, and sets damaged checkpoints aside. It runs on the first rank."""
+        for leftover in list(self._checkpoints.glob(".*-step-*")):
+            rmtree(leftover)
+        while self._damaged:
+            path = self.at(self._damaged.pop()).path
+            remove_folder(aside := path.with_name(f"damaged-{path.name}"))
+            path.rename(aside)
+
+    def _keep_only(self, newest: int, best: int | None) -> None:
+        for step in [step for step in self.steps[:-newest] if step != best]:
+            self.steps.remove(step)
+            self._ranks.lead(partial(remove_folder, self.at(step).path))
+
     def _refuse_to_go_back(self, stored: Mapping[str, Any], steps_logged: int) -> None:
-        """Steps are taken again only after a kill, and never in place of a run whose checkpoints were deleted."""
+        """Refuses to repeat the steps of a run whose checkpoints were deleted. Only a kill is a reason to."""
         is_complete = steps_logged >= stored["steps"]
         if self.resumed is None:
             keeps_none = not (self._config.save_total_limit and stored["save_total_limit"])
             if self._folder.has_had_weights or is_complete or (steps_logged and keeps_none):
                 raise FolderTaken(self.path, "that has no checkpoint to continue from")
-        elif is_complete and (self.path / FINISHED).exists() and self.shelf.newest_found < steps_logged:
+        elif is_complete and (self.path / FINISHED).exists() and self._newest_found < steps_logged:
             raise FolderTaken(self.path, f"that has finished, and has no checkpoint of its last step, {steps_logged}")
 
     def _write(self, work: Callable[[], Any]) -> Any:
@@ -115,7 +154,7 @@ class CheckpointManager:
                 if not self._folder.claimed:
                     self._folder.claim()
                 if self.log_sizes is not None:
-                    self.shelf.tidy()
+                    self._tidy()
                     self._folder.start(self._recipe, self.log_sizes)
                 return work()
 
@@ -128,7 +167,7 @@ class CheckpointManager:
         try:
             yield
         except OSError as error:
-            steps = self.shelf.steps
+            steps = self.steps
             intact = f" The checkpoint of step {steps[-1]} is intact." if steps else ""
             explained = CannotWrite(
                 f"Cannot write to {self.path}: {error.strerror or error}.{intact} Make room, and run this again."
@@ -137,49 +176,8 @@ class CheckpointManager:
             raise explained from error
 
 
-class Shelf:
-    def __init__(self, folder: Path, ranks: Ranks) -> None:
-        self._folder, self._ranks = folder, ranks
-        names = ranks.lead(lambda: [path.name for path in folder.glob("step-*")])
-        self.steps = sorted(int(name[5:]) for name in names if re.fullmatch(r"step-[1-9]\d*", name))
-        self.newest_found = max(self.steps, default=0)  # whole or not
-        self._damaged: list[int] = []
-
-    def at(self, step: int) -> Checkpoint:
-        return Checkpoint(self._folder / f"step-{step}", self._ranks)
-
-    def newest_whole(self) -> Checkpoint | None:
-        faults: list[str] = []
-        while self.steps and (damage := self.at(self.steps[-1]).damage()):
-            faults.append(f"The checkpoint {self.at(self.steps[-1]).path} is damaged: {damage}.")
-            self._damaged.append(self.steps.pop())
-        if faults and not self.steps:
-            raise GroupwiseError(f"{' '.join(faults)} There is no other. Restore it, or remove it to start again.")
-        if faults:
-            warn(f"{' '.join(faults)} The run continues from step {self.steps[-1]} instead.")
-        return self.at(self.steps[-1]) if self.steps else None
-
-    def tidy(self) -> None:
-        """On the first rank. Removes what a killed save left, and sets damaged checkpoints aside."""
-        for leftover in list(self._folder.glob(".*-step-*")):
-            rmtree(leftover)
-        while self._damaged:
-            path = self.at(self._damaged.pop()).path
-            remove_folder(aside := path.with_name(f"damaged-{path.name}"))
-            path.rename(aside)
-
-    def add(self, step: int, parts: Mapping[str, object]) -> None:
-        self.at(step).write(parts)
-        self.steps.append(step)
-
-    def keep_only(self, newest: int, best: int | None) -> None:
-        for step in [step for step in self.steps[:-newest] if step != best]:
-            self.steps.remove(step)
-            self._ranks.lead(partial(remove_folder, self.at(step).path))
-
-
 def best_step(history: Sequence[Mapping[str, float]], among: Sequence[int], metric: str, greater: bool) -> int | None:
-    """Of equal ones, the earliest."""
+    """Returns the step with the best value of `metric`, and of equal ones the earliest."""
 
     def merit(metrics: Mapping[str, float]) -> tuple[float, float]:
         # Where rewards are negative, no score is known to be bad enough for a failure, so the fewest come first.

@@ -81,7 +81,7 @@ def _replay(feed: Feed, saved: Mapping[str, Any]) -> tuple[int, list[Row]]:
 
 
 def _logged_prompts(file: Path, size: int) -> list[Row]:
-    """As their rows had them, up to the checkpoint. The drop-in logs none."""
+    """Reads the prompts that the run logged up to the checkpoint. The drop-in logs none."""
     if not size or not file.is_file():
         return []
     with file.open("rb") as log:
@@ -90,7 +90,7 @@ def _logged_prompts(file: Path, size: int) -> list[Row]:
 
 
 def _text_of(prompt: Any) -> str:
-    """Without roles, which may have been renamed since."""
+    """Returns a prompt's text without its roles, which may have been renamed since."""
     return (
         prompt
         if isinstance(prompt, str)
@@ -103,7 +103,7 @@ def _has_tabs(row: Row) -> bool:
 
 
 def _is_read_otherwise(row: Row) -> bool:
-    """Whether it has anything whose reading has changed, apart from special tokens."""
+    """Returns whether the row has anything whose reading has changed, apart from special tokens."""
     cells = row.cells
     has_a_quote = ".tsv," in row.label.lower() and '"' in "".join(cells.values())
     if find_column(cells, "tools") or has_a_quote or _has_tabs(row):

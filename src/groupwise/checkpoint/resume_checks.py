@@ -1,4 +1,4 @@
-"""Refuses a checkpoint of another run, by what a recipe cannot show: the data, the weights and the optimizer.
+"""Refuses a checkpoint of another run, by its recipe, its data, its weights and its optimizer.
 
 Each check comes before anything is restored. A checksum that an older checkpoint lacks counts as equal.
 """
@@ -36,7 +36,7 @@ Data = Feed | OfflineData
 
 
 def differences(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> list[str]:
-    """Between a run folder's recipe and this run's. An option that the folder's release lacked had its default."""
+    """Lists how a run folder's recipe differs from this run's. An option that its release lacked had its default."""
     defaults = {"config": asdict(TrainConfig()), "objective": Objective().options}
     known = {key: plain(values) | theirs.get(key, {}) for key, values in defaults.items()}
     there, here = dict(_options({**theirs, **known})), dict(_options(plain(ours)))
@@ -63,14 +63,14 @@ def _options(recipe: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
 
 
 def _without_folders(place: Any) -> Any:
-    """A project may move. A checkpoint's own checksums tell whether these are the same weights and prompts."""
+    """Reduces paths to names, since a project may move. Checksums tell whether weights and prompts are the same."""
     if isinstance(place, list):
         return [each | {"data": _without_folders(each["data"])} for each in place]
     return place and PurePath(place).name
 
 
 class AnotherRun(GroupwiseError):
-    """Not a FolderTaken, on which the command would try the next folder with data that has been read."""
+    """The checkpoint is another run's. On a FolderTaken, the command would try the next folder with used-up data."""
 
     @classmethod
     def in_folder(cls, folder: Path, which: str) -> "AnotherRun":
@@ -95,7 +95,7 @@ def skip_ahead(data: Data, checkpoint: Checkpoint, run: Mapping[str, Any]) -> st
 
 
 def weights_difference(saved: Mapping[str, Any], ours: Mapping[str, Any], is_latest: Callable[[], bool]) -> str | None:
-    """The model must have the run's first weights, or those of the checkpoint if it has been trained in place."""
+    """Says how the model differs, unless it has the run's first weights or, trained in place, the checkpoint's."""
     if "checksum" in saved:
         is_first = saved["checksum"] == ours["checksum"]
     else:  # an older checkpoint has only a sample, which covers the weights that are drawn anew at each start
@@ -111,7 +111,7 @@ def weights_difference(saved: Mapping[str, Any], ours: Mapping[str, Any], is_lat
 
 
 def optimizer_differences(checkpoint: Checkpoint, run: Mapping[str, Any], optimizer: Optimizer) -> dict[str, str]:
-    """By the setting's name. Restoring the optimizer would silently put the checkpoint's settings back."""
+    """Says, by name, which settings differ. Restoring the optimizer would silently put the checkpoint's back."""
     saved = run.get("optimizer")
     if saved is None:
         stored = settings_of(checkpoint.read("optimizer", key="groups"))

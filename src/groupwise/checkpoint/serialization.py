@@ -15,7 +15,7 @@ Tensors = dict[str, Tensor]
 
 
 def serialized(value: Any, tensors: Tensors, path: str = "") -> Any:
-    """The JSON for `value`, with a key for the type in each object. Tensors go into `tensors`, by their paths."""
+    """Returns the JSON for `value`, with a key for the type in each object. Tensors go into `tensors`, by path."""
     if isinstance(value, Tensor):
         if inner := _inner_names(value):
             return {"wrapper": {name: serialized(getattr(value, name), tensors, f"{path}/{name}") for name in inner}}
@@ -38,7 +38,7 @@ def serialized(value: Any, tensors: Tensors, path: str = "") -> Any:
 
 
 def deserialized(outline: Any, like: Any, tensors: Tensors) -> Any:
-    """The value, with tensors yet to be read, which go into `tensors`. Those that `like` has are used again."""
+    """Returns the value, whose tensors go into `tensors` to be filled. Those that `like` has are used again."""
     if isinstance(outline, list):
         return [deserialized(item, _part(like, index), tensors) for index, item in enumerate(outline)]
     match outline:
@@ -66,7 +66,7 @@ def deserialized(outline: Any, like: Any, tensors: Tensors) -> Any:
 
 
 def unshared(tensors: Tensors) -> Tensors:
-    """safetensors refuses a transposed tensor, and one under two names, as in bitsandbytes' optimizers."""
+    """Copies what safetensors refuses: a transposed tensor, and one under two names, as bitsandbytes has."""
     tensors = {name: each if is_sharded(each) else each.contiguous() for name, each in tensors.items()}
     first_names: dict[int, str] = {}
     return {
@@ -76,7 +76,7 @@ def unshared(tensors: Tensors) -> Tensors:
 
 
 def _inner_names(tensor: Any) -> list[str]:
-    """Of the plain tensors in one such as an 8-bit state."""
+    """Returns the names of the plain tensors inside a wrapper, such as an 8-bit state."""
     return tensor.__tensor_flatten__()[0] if hasattr(tensor, "__tensor_flatten__") and not is_sharded(tensor) else []
 
 

@@ -1,4 +1,4 @@
-"""What goes into a checkpoint, and how a run gets it back."""
+"""The state of a run: what a checkpoint stores, and how it is restored."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -15,105 +15,140 @@ from groupwise.config import TrainConfig
 from groupwise.errors import GroupwiseError
 from groupwise.learner.batch import Batch
 from groupwise.learner.learner import Learner
-from groupwise.model.memory import TokenBudget
-from groupwise.model.parallel import ReplicatedModel
 from groupwise.model.policy import TreePolicy
 from groupwise.model.saving import check_finite
+from groupwise.objective.objective import Objective
 from groupwise.types import Metrics
 
 
 @dataclass(slots=True)
 class Pending:
-    """A batch with updates still to come."""
+    """A batch of the built-in loop's that has minibatches still to come."""
 
     batch: Batch
     updates: list[list[int]]  # the rows of each
-    metrics: Metrics
-    logged: Metrics  # by the rewards
-    supervised: bool
 
     def state(self) -> dict[str, Any]:
         return {
             "batch": self.batch.state(),
             "updates": self.updates,
-            "metrics": self.metrics,
-            "logged": self.logged,
-            "supervised": self.supervised,
+            "metrics": self.batch.metrics,
+            "logged": self.batch.logged,
+            "supervised": self.batch.is_supervised,
         }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Pending":
         batch = Batch.from_state(state["batch"])
-        return cls(batch, state["updates"], state["metrics"], state["logged"], state["supervised"])
+        batch.metrics, batch.logged, batch.is_supervised = state["metrics"], state["logged"], state["supervised"]
+        batch.is_recorded = True
+        return cls(batch, state["updates"])
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    """Counts of what has been sampled. The last two start again at each step, and seed its draws."""
+
+    tokens: int = 0
+    prompts: int = 0  # of the data
+    calls_with_rows: int = 0
 
 
 @dataclass(slots=True)
 class TrainState:
+    """Where a run stands, apart from its weights, its optimizer and its data."""
+
     step: int = 0  # optimizer steps taken
-    tokens: int = 0
+    drawn: Drawn = Drawn()
     pending: Pending | None = None
-    unlogged: Metrics | None = None  # of the last step, while its evaluation runs
+    unlogged: Metrics | None = None  # of the last step, until it has been evaluated and logged
+    checked_step: int = 0  # the last after which the run looked whether to evaluate
     random: dict[str, Any] | None = None  # this rank's, from before the work that is under way
 
     def state(self) -> dict[str, Any]:
-        pending = self.pending and self.pending.state()
-        return {"step": self.step, "tokens": self.tokens, "unlogged": self.unlogged, "pending": pending}
+        return {
+            "step": self.step,
+            "tokens": self.drawn.tokens,
+            "draws": [self.drawn.prompts, self.drawn.calls_with_rows],
+            "unlogged": self.unlogged,
+            "checked_step": self.checked_step,
+            "pending": self.pending and self.pending.state(),
+        }
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "TrainState":
-        pending = state["pending"] and Pending.from_state(state["pending"])
-        return cls(state["step"], state["tokens"], pending, state["unlogged"])
+        return cls(
+            state["step"],
+            Drawn(state["tokens"], *state.get("draws", ())),
+            state["pending"] and Pending.from_state(state["pending"]),
+            state["unlogged"],
+            state.get("checked_step", state["step"] - bool(state["unlogged"])),
+        )
 
 
 @dataclass
 class Checkpointable:
-    parallel: ReplicatedModel
+    """Collects a checkpoint's parts from a run, and puts them back."""
+
     learner: Learner
-    budget: TokenBudget
     config: TrainConfig
-    data: Data
+    data: Data | None
     start: Mapping[str, Any]  # the model's name and fingerprints
     keeps_reference: bool  # not a ref_model, which is loaded again
     held_out: Mapping[str, Any] | None = None  # its checksum, and the step after which it has been in use
 
-    def parts(self, position: TrainState, log_sizes: dict[str, int]) -> dict[str, Any]:
-        self.parallel.ranks.each(partial(check_finite, self.parallel.policy.model), stoppable=False)
-        controller, optimizer = self.learner.controller, self.learner.optimizer
+    def __post_init__(self) -> None:
+        self._parallel, self._first_objective = self.learner.parallel, self.learner.objective
+
+    def parts(self, state: TrainState, log_sizes: dict[str, int]) -> dict[str, Any]:
+        """Returns each part by its folder's name. The keys are those of the stored format, and must not change."""
+        learner, ranks = self.learner, self._parallel.ranks
+        ranks.each(partial(check_finite, self._parallel.policy.model), stoppable=False)
         run = {
-            "position": position.state(),
-            "data": self.data.position,
-            "data_checksums": self.data.checksums,
+            "position": state.state(),
+            "data": self.data and self.data.position,
+            "data_checksums": self.data.checksums if self.data else {},
             "held_out": self.held_out,
-            "optimizer": {"class": optimizer.kind, **optimizer.settings},
+            "objective": None if learner.objective == self._first_objective else learner.objective.options,
+            "optimizer": {"class": learner.optimizer.kind, **learner.optimizer.settings},
             "log_sizes": log_sizes,
             "start": self.start,
-            "entropy": {"coefficient": controller.coefficient, "last_entropy": controller.last_entropy},
-            "random": self.parallel.ranks.gather(position.random),
-            "token_budget": {"asked": self.config.token_budget, "used": self.budget.tokens},
+            "entropy": {"coefficient": learner.controller.coefficient, "last_entropy": learner.controller.last_entropy},
+            "random": ranks.gather(state.random),
+            "token_budget": {"asked": self.config.token_budget, "used": learner.budget.tokens},
             "machine": self._machine(),
         }
-        return {"run": run, "optimizer": optimizer.state(), **self._weights()}
+        return {"run": run, "optimizer": learner.optimizer.state(), **self._weights()}
 
     def restore(self, checkpoint: Checkpoint, run: Mapping[str, Any]) -> tuple[TrainState, list[str]]:
-        """The position, and what is different now, so that the run can continue only to rounding."""
-        learner, ranks, position = self.learner, self.parallel.ranks, TrainState.from_state(run["position"])
+        """Loads the checkpoint. Returns its state, and the changes since then that make the run round differently."""
+        learner, ranks, config = self.learner, self._parallel.ranks, self.config
+        state, budget = TrainState.from_state(run["position"]), learner.budget
+        if run.get("objective"):  # it was assigned during the run
+            learner.set_objective(Objective(**run["objective"]))
         learner.optimizer.restore(partial(checkpoint.read, "optimizer"))
         for part, weights in self._weights().items():
             checkpoint.read(part, weights)
-        learner.controller.coefficient = run["entropy"]["coefficient"]
-        learner.controller.last_entropy = run["entropy"]["last_entropy"]
+        learner.has_stepped = True
+        if learner.objective.use_adaptive_entropy:
+            learner.controller.coefficient = run["entropy"]["coefficient"]
+            learner.controller.last_entropy = run["entropy"]["last_entropy"]
+        if (pending := state.pending) is not None:
+            pending.batch.temperature = config.temperature
+            every_update = pending.batch.updates(config.steps_per_generation, config.num_iterations)
+            learner.adopt(pending.batch, is_on_policy=pending.updates == every_update)
         if len(run["random"]) == ranks.size:
-            position.random = run["random"][ranks.rank]
+            state.random = run["random"][ranks.rank]
         changed = [name for name, value in self._machine().items() if run["machine"].get(name, value) != value]
-        if not changed and run["token_budget"]["asked"] == self.config.token_budget:
-            self.budget.tokens = run["token_budget"]["used"]  # it may have been halved
-        return position, changed + ["token_budget"] * (run["token_budget"]["used"] != self.budget.tokens)
+        if not changed and run["token_budget"]["asked"] == config.token_budget:
+            budget.tokens = run["token_budget"]["used"]  # it may have been halved
+        return state, changed + ["token_budget"] * (run["token_budget"]["used"] != budget.tokens)
 
     def has_weights_of(self, checkpoint: Checkpoint) -> bool:
-        """Whether the model's trained weights are exactly the checkpoint's."""
+        """Returns whether the model's trained weights are exactly the checkpoint's."""
         with self.weights_of(checkpoint) as before:
             same = all(torch.equal(now.cpu(), then) for now, then in zip(self._own_weights(), before, strict=True))
-        return all(self.parallel.ranks.gather(same))
+        return all(self._parallel.ranks.gather(same))
 
     @contextmanager
     def weights_of(self, checkpoint: Checkpoint) -> Iterator[list[Tensor]]:
@@ -130,21 +165,21 @@ class Checkpointable:
                 each.copy_(values)
 
     def _own_weights(self) -> list[Tensor]:
-        """This rank's part of each trained weight."""
+        """Returns this rank's part of each trained weight."""
         return [getattr(each.detach(), "_local_tensor", each.detach()) for each in self._weights()["model"].values()]
 
     def _weights(self) -> dict[str, dict[str, Tensor]]:
-        """Frozen ones come from the model that the run started with."""
-        trained = {name: p for name, p in self.parallel.policy.model.named_parameters() if p.requires_grad}
+        """Returns the weights that a checkpoint holds. Frozen ones come from the model that the run started with."""
+        trained = {name: p for name, p in self._parallel.policy.model.named_parameters() if p.requires_grad}
         if not self.keeps_reference or (reference := self.learner.reference) is None:
             return {"model": dict(trained)}
         return {"model": dict(trained), "reference": {name: reference.model.get_parameter(name) for name in trained}}
 
     def _machine(self) -> dict[str, Any]:
-        policy, config = self.parallel.policy, self.config
+        policy, config = self._parallel.policy, self.config
         return {
             "device": policy.model.device.type,
-            "number of ranks": self.parallel.ranks.size,
+            "number of ranks": self._parallel.ranks.size,
             "number of threads": torch.get_num_threads(),
             "torch version": str(torch.__version__),
             "speed-ups": [str(each) for each in policy.speedups] if isinstance(policy, TreePolicy) else [],

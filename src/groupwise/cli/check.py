@@ -8,9 +8,8 @@ from typing import Any
 from rich.console import Console
 from rich.text import Text
 
-from groupwise.evaluation.evaluation import Evaluation
 from groupwise.redaction import printable
-from groupwise.trainer.dry_run import DryRun, dry_run
+from groupwise.trainer.internal import DryRun, Internals
 from groupwise.trainer.trainer import Trainer
 
 _ROWS_SHOWN = 4
@@ -18,16 +17,18 @@ _ROWS_SHOWN = 4
 
 def show_check(trainer: Trainer, evaluation: dict[str, Any] | None) -> None:
     if evaluation is not None:  # a fault in it shows now too
-        Evaluation.scheduled(trainer._loop.worker.task, trainer.config, evaluation)
-    result = dry_run(trainer._loop)
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not trainer._ranks.leads)
+        Internals(trainer).check_evaluation(evaluation)
+    result = Internals(trainer).dry_run()
+    console = Console(
+        markup=False, highlight=False, emoji=False, soft_wrap=True, quiet=not Internals(trainer).ranks.leads
+    )
     for line in (*_group(result, trainer.tokenizer), "", *_batch(result), *_cost(result, trainer)):
         console.print(line)
     console.print("Nothing was trained or saved.")
 
 
 def _group(result: DryRun, tokenizer: Any) -> Iterator[Text | str]:
-    """The first with a signal, if any has one."""
+    """Yields the lines that show one group: the first with a signal, if any has one."""
     batch, examples = result.batch, result.collected.examples
     chosen = batch.group_ids[next(iter(_rows_with_signal(result)), 0)]
     rows = [row for row, group in enumerate(batch.group_ids) if group == chosen]
@@ -54,7 +55,7 @@ def _group(result: DryRun, tokenizer: Any) -> Iterator[Text | str]:
 
 
 def _batch(result: DryRun) -> Iterator[str]:
-    batch, metrics, collected = result.batch, result.metrics, result.collected
+    batch, metrics, collected = result.batch, result.batch.metrics, result.collected
     for name in collected.scores.by_reward:
         mean, deviation = (metrics[f"rewards/{name}/{figure}"] for figure in ("mean", "std"))
         yield f"Reward {printable(name)}: mean {mean:.3g}, deviation {deviation:.3g}"

@@ -44,8 +44,8 @@ def run_demo(steps: int | None, seed: int, output_dir: Path | None) -> None:
 
 
 def _show_answers(trainer: Trainer, rows: list[dict[str, str]], when: str) -> float:
-    groups, scores = trainer._answer(rows, samples=1, temperature=0)
-    correct = [bool(score) for score in scores.by_reward["exact"]]
+    groups = trainer.sample(rows, group_size=1, temperature=0)
+    correct = [bool(score) for score in trainer.score(groups).by_reward["exact"]]
     print(f"\nHeld-out accuracy {when} training: {fmean(correct):.0%}")
     for group, right in zip(groups[:SHOWN], correct, strict=False):
         print(f"  {group.prompt.content}\n    {'right' if right else 'wrong'}: {printable(group.rollouts[0].text)}")

@@ -12,11 +12,12 @@ from groupwise.evaluation.metrics import Difference, HeldOut
 from groupwise.model.loading import ModelSource
 from groupwise.redaction import printable
 from groupwise.reporting.records import plain
+from groupwise.trainer.internal import Internals
 from groupwise.trainer.trainer import Trainer
 
 
 def show_evaluation(arguments: dict[str, Any], against: str | None, as_json: bool) -> None:
-    """`arguments` are a Trainer's, with `evaluate` among them."""
+    """Evaluates and prints. `arguments` are a Trainer's, with `evaluate` among them."""
     if against:  # a mistyped name must not cost the first model's evaluation
         ModelSource(against, arguments.get("tokenizer"), None, arguments["config"].processor_kwargs)
     first, metrics = _measured(arguments)
@@ -35,10 +36,7 @@ def show_evaluation(arguments: dict[str, Any], against: str | None, as_json: boo
 
 
 def _measured(arguments: dict[str, Any]) -> tuple[HeldOut, dict[str, float]]:
-    loop = Trainer(**arguments)._loop
-    assert loop.evaluation
-    with loop.worker.sampler.in_use():
-        return loop.evaluation.measure(loop.worker, 0, loop.objective.reward_weights)
+    return Internals(Trainer(**arguments)).scheduled_evaluation()
 
 
 def _show(results: list[dict[str, Any]], held_out: HeldOut, differences: dict[str, Difference]) -> None:
@@ -68,5 +66,5 @@ def _show(results: list[dict[str, Any]], held_out: HeldOut, differences: dict[st
 
 
 def _ranged(form: str, value: float, low: float, high: float) -> str:
-    """Values that are all alike give an interval of no width, which would claim certainty."""
+    """Formats a value with its interval, unless that has no width and so would claim certainty."""
     return f"{value:{form}}" + f" ({low:{form}} to {high:{form}})" * (low < high)

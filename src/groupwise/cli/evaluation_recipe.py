@@ -22,7 +22,7 @@ _FLAGS = (*_NAMED, *KEYS, *_OF_THE_CONFIG, "reward_weights", "against", "json")
 
 
 def read_evaluation(path: Path, flags: Sequence[str]) -> dict[str, Any]:
-    """The arguments of a `Trainer` that only evaluates."""
+    """Returns the arguments of a `Trainer` that only evaluates."""
     recipe, objective, config = recipe_sections(path)
     given = dict(flag_values(flags))
     if unknown := [key for key in given if key not in _FLAGS]:

@@ -19,7 +19,7 @@ _RUNS = Path("runs")
 
 
 def run_folder(chosen: object, name: str) -> str:
-    """The user's choice, or else the first that is free of runs/NAME, runs/NAME-2 and so on. Nothing is made."""
+    """Returns the user's folder, or else the first that is free of runs/NAME, runs/NAME-2 and so on. It makes none."""
     if chosen is None:
         return str(next(folder for folder in _numbered(name) if not folder.exists()))
     folder = Path(str(chosen)).expanduser()
@@ -32,7 +32,7 @@ def run_folder(chosen: object, name: str) -> str:
 
 @contextmanager
 def started(arguments: dict[str, Any], name: str | None) -> Iterator[Trainer]:
-    """The trainer of these arguments. With a `name`, it continues an unfinished run in runs/, or gets a new folder."""
+    """Makes the trainer. With a `name`, it continues an unfinished run in runs/, or else gets a new folder there."""
     if name is None:
         yield Trainer(**arguments)
         return
@@ -56,14 +56,14 @@ def started(arguments: dict[str, Any], name: str | None) -> Iterator[Trainer]:
 
 
 def _unfinished(name: str) -> list[Path]:
-    """The latest first."""
+    """Lists the unfinished runs of that name, the latest first."""
     matches = (re.fullmatch(rf"{re.escape(name)}(?:-(\d+))?", file.parent.name) for file in _RUNS.glob("*/run.json"))
     folders = sorted((int(match[1] or 1), _RUNS / match[0]) for match in matches if match)
     return [folder for _, folder in reversed(folders) if not (folder / FINISHED).exists()]
 
 
 def _made(name: str) -> Path:
-    """Making the folder is what claims it, so commands that start together get different ones."""
+    """Makes the first free folder. That is what claims it, so commands that start together get different ones."""
     for folder in _numbered(name):
         _RUNS.mkdir(exist_ok=True)
         with suppress(FileExistsError):

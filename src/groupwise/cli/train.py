@@ -14,41 +14,38 @@ from groupwise.model.lora import has_adapter
 from groupwise.redaction import printable
 from groupwise.reporting.run_folder import FINISHED
 from groupwise.runtime.signals import held_back
+from groupwise.trainer.internal import Internals
 from groupwise.trainer.trainer import Trainer
 
 _SECONDS_BETWEEN_ATTEMPTS = 5
 
 
 def train_and_save(trainer: Trainer) -> None:
-    """The model is saved even if an error or a signal ends the run early. A signal waits for that."""
-    folder, loop, config = Path(trainer.config.output_dir or "").expanduser(), trainer._loop, trainer.config
-    steps_before, temporary = loop.position.step, tempfile.gettempdir()  # which cannot be found on a full disk
+    """Trains, and saves the model even if an error or a signal ends the run early. A signal waits for that."""
+    folder, run, config = Path(trainer.config.output_dir or "").expanduser(), Internals(trainer), trainer.config
+    steps_before, temporary = run.step, tempfile.gettempdir()  # which cannot be found on a full disk
     if steps_before < config.steps:
-        trainer._ranks.lead(partial(_prepare, trainer, folder))
+        Internals(trainer).ranks.lead(partial(_prepare, trainer, folder))
 
     def save_at_exit(trainer: Trainer) -> None:
-        if loop.position.step > steps_before:
+        if Internals(trainer).step > steps_before:
             _save_last(trainer, folder / "model", temporary)
 
-    trainer._save_at_exit = save_at_exit
+    run.before_a_forced_exit(save_at_exit)
     with held_back(sigterm_too=True):
         try:
             trainer.train()
         except BaseException as error:
             is_worth_trying = _is_the_only_copy(trainer) or not isinstance(error, CannotWrite)
-            if loop.position.step > steps_before and loop.is_whole_after(error) and is_worth_trying:
+            if run.step > steps_before and run.is_whole_after(error) and is_worth_trying:
                 _save_last(trainer, folder / "model", temporary)
             raise
         if trainer.history:
             _save_last(trainer, folder / "model", temporary)
-            if (
-                loop.checkpoints
-                and loop.checkpoints.ranks_by_choice
-                and (best := loop.checkpoints.best(trainer.history))
-            ):
+            if run.checkpoints and run.checkpoints.ranks_by_choice and (best := run.checkpoints.best(trainer.history)):
                 _save(trainer, folder / "best", best)
-            trainer._ranks.lead((folder / FINISHED).touch)
-    steps_before = loop.position.step  # nothing is left to save
+            Internals(trainer).ranks.lead((folder / FINISHED).touch)
+    steps_before = run.step  # nothing is left to save
 
 
 def train_between_evaluations(trainer: Trainer, arguments: dict[str, Any]) -> None:
@@ -80,14 +77,14 @@ def _prepare(trainer: Trainer, folder: Path) -> None:
 
 
 def _is_the_only_copy(trainer: Trainer) -> bool:
-    """Whether the weights in memory are all that will be left of the run."""
-    checkpoints, config = trainer._loop.checkpoints, trainer.config
-    is_over = trainer._loop.position.step == config.steps or not config.save_total_limit
-    return checkpoints is not None and not checkpoints.shelf.steps and is_over
+    """Returns whether the weights in memory are all that will be left of the run."""
+    checkpoints, config = Internals(trainer).checkpoints, trainer.config
+    is_over = Internals(trainer).step == config.steps or not config.save_total_limit
+    return checkpoints is not None and not checkpoints.steps and is_over
 
 
 def _save_last(trainer: Trainer, folder: Path, temporary: str) -> None:
-    """If the only copy cannot be written, it goes to the temporary folder. If that is full too, this waits for room."""
+    """Saves the last model. Failing that, the only copy goes to the temporary folder, or else this waits for room."""
     while True:
         try:
             return _save(trainer, folder)
@@ -106,14 +103,14 @@ def _save_last(trainer: Trainer, folder: Path, temporary: str) -> None:
         warn(
             f"Cannot save the model to {folder}, since the disk is full. Make room: this waits for it. Ctrl-C gives up."
         )
-        trainer._ranks.each(partial(sleep, _SECONDS_BETWEEN_ATTEMPTS))
+        Internals(trainer).ranks.each(partial(sleep, _SECONDS_BETWEEN_ATTEMPTS))
 
 
 def _save(trainer: Trainer, folder: Path, step: int | None = None) -> None:
     trainer.save(folder, step=step)
-    _say(trainer, f"Saved the model of step {step or trainer._loop.position.step} to {folder}")
+    _say(trainer, f"Saved the model of step {step or Internals(trainer).step} to {folder}")
 
 
 def _say(trainer: Trainer, line: str) -> None:
-    if trainer._ranks.leads:
+    if Internals(trainer).ranks.leads:
         print(printable(line), flush=True)

@@ -1,6 +1,6 @@
 """Sampling and scoring held-out prompts, with settings of their own."""
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from statistics import fmean
@@ -12,6 +12,7 @@ from groupwise.calling import described, name_of
 from groupwise.checks import number, whole
 from groupwise.config import TrainConfig
 from groupwise.data.checksums import contents_of, digest
+from groupwise.data.feed import Feed
 from groupwise.data.source import sources_of
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.envs.environment import may_read_seed
@@ -19,17 +20,17 @@ from groupwise.errors import GroupwiseError, unknown_name, warn
 from groupwise.evaluation.metrics import HeldOut, Vote, default_vote, with_failures_scored
 from groupwise.rewards.answers import final_answer
 from groupwise.rewards.scoring import Scorer
-from groupwise.rollout.dynamic_sampling import weighed_scores
+from groupwise.rollout.metrics import total_rewards
 from groupwise.rollout.task import Task
 from groupwise.rollout.worker import RolloutWorker
-from groupwise.types import Group, Prompt, Scores, find_column
+from groupwise.types import Group, Metrics, Prompt, Scores, find_column
 
 KEYS = ("data", "samples", "threshold", "success_reward", "vote", *SamplingParams.names())
 _ROW_IDS = ("id", "idx", "index", "uid", "uuid", "row", "copy")  # in which copies differ
 
 
 class Evaluation:
-    """Its arguments and data are checked when it is made, and it can be run many times."""
+    """Held-out data with its settings. Both are checked when it is made, and it can then be run many times."""
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class Evaluation:
 
     @classmethod
     def scheduled(cls, task: Task, config: TrainConfig, given: Any) -> "Evaluation | None":
-        """From the Trainer's `evaluate`: data, or the arguments of its method of that name."""
+        """Makes one from the Trainer's `evaluate`: data, or the arguments of its method of that name."""
         if given is None:
             config.refuse_changed(["eval_steps"], unless="evaluate")
             return None
@@ -74,59 +75,79 @@ class Evaluation:
 
     @property
     def checksum(self) -> str:
-        """Differs between two evaluations whose figures cannot be compared."""
-        prompts = chain(*self._read())
+        """A digest that differs between two evaluations whose figures cannot be compared."""
+        too_long: list[Prompt] = []
+        prompts = chain(self._read().one_pass(too_long), too_long)
         settings = {name: getattr(self._settings, name) for name in self._settings.names() if name != "episode_timeout"}
         rules = self._samples, self._threshold, self._judged_by, self._vote and name_of(self._vote), settings
         return digest([rules, [digest(contents_of(prompt, self._task.scorer.reads)) for prompt in prompts]])
 
-    def measure(
-        self, worker: RolloutWorker, step: int, reward_weights: Sequence[float] | None
-    ) -> tuple[HeldOut, dict[str, float]]:
-        """A prompt that is too long and a completion that nothing scored count as failures."""
-        groups, scores, too_long = self.answers(worker, step)
+    def measure(self, worker: RolloutWorker, step: int, weights: Sequence[float] | None) -> tuple[HeldOut, Metrics]:
+        """Samples and scores every prompt. One that is too long, and a completion that nothing scored, are failures."""
+        at_once = worker.config.prompts_per_batch if self._task.encode.image_encoder else None  # pixels are large
+        too_long: list[Prompt] = []
+        groups = [_without_pixels(group) for part in self._sampled(worker, step, at_once, too_long) for group in part]
+        scores = worker.score(groups, step, weights)
         prompts, samples = [*(group.prompt for group in groups), *too_long], self._samples
-        filled, failed = with_failures_scored(scores, len(too_long) * samples, reward_weights)
-        group_ids = [row // samples for row in range(len(failed))]
-        weighed = weighed_scores(filled, group_ids, reward_weights)
-
-        def successes(name: str | None) -> np.ndarray:
-            judged = weighed.rewards.numpy() if name is None else np.array(filled.by_reward[name], float)
-            reached = judged >= self._threshold - 1e-9  # weights such as 0.7, 0.2 and 0.1 add up to just under 1
-            outcomes = (reached & ~np.array(failed)).astype(float).reshape(-1, samples)
-            if self._success_reward is None:  # a prompt that only other rewards apply to says nothing of this one
-                outcomes[np.isnan(judged).reshape(-1, samples).all(1)] = np.nan
-            return outcomes
-
+        filled, failed = with_failures_scored(scores, len(too_long) * samples)
+        totals = total_rewards(filled, [row // samples for row in range(len(failed))])
         votes: list[Sequence[Hashable]] = [self._votes(group) for group in groups]
+        judged = {
+            prefix: totals.rewards.numpy() if name is None else np.array(filled.by_reward[name], float)
+            for prefix, name in self._judged_by.items()
+        }
         held_out = HeldOut.of(
             self._names_of(prompts),
-            weighed.rewards.numpy().reshape(-1, samples),
-            {prefix: successes(name) for prefix, name in self._judged_by.items()},
+            totals.rewards.numpy().reshape(-1, samples),
+            {prefix: self._successes(values, failed) for prefix, values in judged.items()},
             votes + [[None] * samples] * len(too_long),
         )
         counts = {"prompts": len(held_out.sources), "prompts/too_long": len(too_long), "failed": fmean(failed)}
         counts |= {"rows": len(prompts), "completions/unscored": sum(failed) - len(too_long) * samples}
-        return held_out, scores.beside(weighed.metrics | held_out.metrics | worker.metrics(groups, scores) | counts)
+        return held_out, scores.beside(totals.metrics | held_out.metrics | worker.metrics(groups, scores) | counts)
 
-    def answers(self, worker: RolloutWorker, step: int) -> tuple[list[Group], Scores, list[Prompt]]:
-        """The groups, their scores, and the prompts that are too long to answer."""
-        config, (prompts, too_long) = worker.config, self._unread.pop() if self._unread else self._read()
-        at_once = config.prompts_per_batch if self._task.encode.image_encoder else None  # pixels are large
-        groups: list[Group] = []
-        while part := list(islice(prompts, at_once)):
-            seed = f"{config.seed}/evaluation" + (f"+{len(groups)}" if groups else "")
-            sampled = worker.sample(part, self._samples, self._settings, seed, step)
-            groups += (replace(group, prompt=replace(group.prompt, images=None)) for group in sampled)
-        warn_of_long_prompts(too_long)
-        return groups, worker.score(groups, step), too_long
+    def in_batches(
+        self,
+        worker: RolloutWorker,
+        step: int,
+        weights: Sequence[float] | None,
+        size: int,
+        on_batch: Callable[[Scores], object],
+    ) -> tuple[Scores, Metrics]:
+        """Samples and scores `size` prompts at a time, and returns the metrics that a training batch would have."""
+        parts, too_long = list[Scores](), list[Prompt]()
+        for groups in self._sampled(worker, step, size, too_long, numbered=True):
+            on_batch(scores := worker.score(groups, step, weights))
+            parts.append(replace(scores, groups=list(map(_without_pixels, groups))))
+        scores = Scores.joined(parts)
+        counted = with_failures_scored(scores, len(too_long) * self._samples)[0] if too_long else scores
+        totals = total_rewards(counted, [row // self._samples for row in range(len(counted.rows()))])
+        return scores, totals.metrics | worker.metrics(scores.groups, scores)
 
-    def _read(self) -> tuple[Iterator[Prompt], list[Prompt]]:
-        too_long: list[Prompt] = []
-        return self._task.feed(self._data, self._settings, False).one_pass(too_long), too_long
+    def _sampled(
+        self, worker: RolloutWorker, step: int, size: int | None, too_long: list[Prompt], *, numbered: bool = False
+    ) -> Iterator[list[Group]]:
+        """Yields groups for `size` prompts at a time, seeded by the batch's number or else by its first row's."""
+        feed, done, number = self._unread.pop() if self._unread else self._read(), 0, 0
+        prompts = feed.one_pass(too_long)
+        while part := list(islice(prompts, size)):
+            seed = f"{worker.config.seed}/evaluation" + (f"+{number}" if numbered else f"+{done}" * bool(done))
+            yield worker.sample(part, self._samples, self._settings, seed, step)
+            done, number = done + len(part), number + 1
+        _warn_of_long_prompts(too_long)
+
+    def _successes(self, judged: np.ndarray, failed: Sequence[bool]) -> np.ndarray:
+        reached = judged >= self._threshold - 1e-9  # weights such as 0.7, 0.2 and 0.1 add up to just under 1
+        outcomes = (reached & ~np.array(failed)).astype(float).reshape(-1, self._samples)
+        if self._success_reward is None:  # a prompt that only other rewards apply to says nothing of this one
+            outcomes[np.isnan(judged).reshape(-1, self._samples).all(1)] = np.nan
+        return outcomes
+
+    def _read(self) -> Feed:
+        return self._task.feed(self._data, self._settings, False)
 
     def _names_of(self, prompts: Sequence[Prompt]) -> list[str]:
-        """A name for each row, which its copies share. From each row's seed, an environment makes another task."""
+        """Returns a name for each row, which its copies share, unless an environment draws a task for each."""
         scorer, agent = self._task.scorer, self._task.agent
         seeded = agent is not None and agent.environment is not None and may_read_seed(agent.environment)
 
@@ -156,7 +177,11 @@ class Evaluation:
         return answer
 
 
-def warn_of_long_prompts(too_long: Sequence[Prompt]) -> None:
+def _without_pixels(group: Group) -> Group:
+    return replace(group, prompt=replace(group.prompt, images=None))
+
+
+def _warn_of_long_prompts(too_long: Sequence[Prompt]) -> None:
     if too_long:
         warn(
             f"{len(too_long):,} held-out prompts are too long to answer, and count as failures. The first is "
@@ -165,7 +190,7 @@ def warn_of_long_prompts(too_long: Sequence[Prompt]) -> None:
 
 
 def _judged_by(scorer: Scorer, success_reward: str | None, threshold: float | None) -> dict[str, str | None]:
-    """The rewards that say what a success is, by the prefix of their figures. None stands for the total."""
+    """Returns the rewards that say what a success is, by the prefix of their figures. None stands for the total."""
     if success_reward is not None or threshold is not None:
         return {"": success_reward}
     if len(scorer.correctness_names) == 1:

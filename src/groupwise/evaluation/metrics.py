@@ -21,6 +21,8 @@ Vote = Callable[[str], Hashable]
 
 @dataclass(frozen=True, slots=True)
 class Difference:
+    """The mean gap between two models on the same prompts, with its 95% interval and p-value."""
+
     mean: float
     low: float
     high: float
@@ -29,6 +31,8 @@ class Difference:
 
 @dataclass(frozen=True, slots=True)
 class HeldOut:
+    """Each held-out prompt's figures, by their names."""
+
     samples: int
     sources: Sequence[str]  # of the prompts
     by_prompt: dict[str, np.ndarray]
@@ -41,10 +45,10 @@ class HeldOut:
         succeeded: Mapping[str, np.ndarray],
         votes: Sequence[Sequence[Hashable]],
     ) -> "HeldOut":
-        """The arrays and `votes` are (rows, samples). Rows of one source are copies of a prompt, and are averaged.
+        """Computes the figures. Rows of one source are copies of a prompt, and are averaged.
 
-        `succeeded` has an array for each meaning of success, under the prefix that its figures get. It is NaN for
-        a row to which that meaning does not apply.
+        The arrays and `votes` are (rows, samples). `succeeded` has an array for each meaning of success, under the
+        prefix that its figures get. It is NaN for a row to which that meaning does not apply.
         """
         samples, by_row = rewards.shape[1], {"reward": rewards.mean(1)}
         for prefix, successes in succeeded.items():
@@ -74,33 +78,33 @@ class HeldOut:
         return metrics
 
     def minus(self, other: "HeldOut") -> dict[str, Difference]:
-        """Prompt by prompt, so that how hard a prompt is adds no noise."""
+        """Compares with `other` prompt by prompt, so that how hard a prompt is adds no noise."""
         _, ours, theirs = np.intersect1d(self.sources, other.sources, return_indices=True)
         differences = {name: values[ours] - other.by_prompt[name][theirs] for name, values in self.by_prompt.items()}
         known = {name: values[~np.isnan(values)] for name, values in differences.items()}
         return {name: Difference(fmean(v), *mean_interval(v), chance_of(v)) for name, v in known.items() if len(v)}
 
 
-def with_failures_scored(scores: Scores, unanswered: int, weights: Sequence[float] | None) -> tuple[Scores, list[bool]]:
+def with_failures_scored(scores: Scores, unanswered: int) -> tuple[Scores, list[bool]]:
     """Adds that many completions that were never sampled, and scores them and the unscored ones as failures.
 
     A failure gets each reward's worst score among the others, or 0 if that is worse. Also returns which are failures.
     """
     failed = [all(score is None for score in row) for row in scores.rows()] + [True] * unanswered
     filled: dict[str, list[float | None]] = {}
-    for (name, values), weight in zip(scores.by_reward.items(), weights or repeat(1), strict=False):
+    for (name, values), weight in zip(scores.by_reward.items(), scores.weights or repeat(1), strict=False):
         worst = (min if weight >= 0 else max)([0.0, *(value for value in values if value is not None)])
         filled[name] = [worst if failure else value for value, failure in zip_longest(values, failed)]
     return replace(scores, by_reward=filled, extras={}), failed
 
 
 def pass_at(k: int, *, samples: int, successes: int) -> float:
-    """The chance that k of the samples, drawn without replacement, hold a success (Chen et al. 2021)."""
+    """Returns the chance that k of the samples, drawn without replacement, hold a success (Chen et al. 2021)."""
     return 1 - comb(samples - successes, k) / comb(samples, k)
 
 
 def majority(votes: Sequence[Hashable], succeeded: Sequence[bool]) -> float:
-    """The chance that a completion with the commonest answer is a success. None and "" abstain, and ties share."""
+    """Returns the chance that the commonest answer is a success. None and "" abstain, and ties share."""
     by_answer = defaultdict(list)
     for vote, success in zip(votes, succeeded, strict=True):
         if vote is not None and vote != "":
@@ -110,7 +114,7 @@ def majority(votes: Sequence[Hashable], succeeded: Sequence[bool]) -> float:
 
 
 def default_vote(reward_names: Sequence[str]) -> Callable[[Answer, Any], Hashable]:
-    """From a final answer and its row's choices to what it votes for, read as the run's built-in reward reads it."""
+    """Returns a function from a final answer and its row's choices to a vote, read as the built-in reward reads it."""
     if multiple_choice.__name__ in reward_names:
         return stated_letter
     if final_number.__name__ in reward_names:

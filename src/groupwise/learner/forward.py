@@ -36,13 +36,19 @@ def merged(whole: Tensor, tables: list[Table]) -> Tensor:
 
 @dataclass(frozen=True)
 class ForwardPasses:
+    """Runs a policy on rows of a batch, in micro-batches that fit the token budget."""
+
     parallel: ReplicatedModel
     budget: TokenBudget
     config: TrainConfig
-    experts: RouterLoss | None
+    router_loss: RouterLoss | None
+
+    @property
+    def has_router_loss(self) -> bool:
+        return self.router_loss is not None and self.router_loss.coefficient > 0
 
     def share(self, batch: Batch, rows: list[int]) -> list[int]:
-        """This rank's. A group stays whole, so that its prompt is computed once."""
+        """Returns this rank's share of `rows`. A group stays whole, so that its prompt is computed once."""
         if (ranks := self.parallel.ranks).size == 1:
             return rows
         groups: dict[int, list[Row]] = {}
@@ -53,7 +59,7 @@ class ForwardPasses:
         return [row for row in rows if batch.group_ids[row] in own]
 
     def logps(self, policy: Policy, batch: Batch, rows: list[int]) -> Tensor:
-        """Of all ranks' rows, in the batch's shape, with NaN outside `rows`."""
+        """Returns the log-probs of `rows` from all ranks, in the batch's shape, with NaN outside `rows`."""
         own = self.share(batch, rows)
         tables = self.parallel.passes(lambda: Table.of(self.measure(policy, batch, own)[0], own))
         return merged(torch.full(batch.mask.shape, torch.nan, dtype=torch.float64), tables)
@@ -62,31 +68,32 @@ class ForwardPasses:
     def measure(
         self, policy: Policy, batch: Batch, own: list[int], routings: list[Routing] | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies in the batch's shape, with NaN outside the rows that are this rank's `own`."""
+        """Returns log-probs and entropies without a gradient, in the batch's shape, with NaN outside `own`."""
         tables = torch.full((2, *batch.mask.shape), torch.nan, dtype=torch.float64)
         parts = [part.rows for part in self.micro_batches(batch, own)]
         if type(policy) is not type(self.parallel.policy):  # padded rows cost more than the same rows as a tree
             split = policy.split([batch.rows[row] for row in own], self.budget.tokens)
             parts = [[own[index] for index in part] for part in split]
         for part in parts + [[]] * self.parallel.fillers(parts):
-            values = torch.stack(self.score(policy, batch, part, False, routings))
+            values = torch.stack(self.forward(policy, batch, part, False, routings))
             tables[:, part, : values.shape[-1]] = values.double()
         return tables[0], tables[1]
 
-    def score(
+    def forward(
         self, policy: Policy, batch: Batch, part: list[int], checkpointed: float, routings: list[Routing] | None
     ) -> tuple[Tensor, Tensor]:
-        """On the CPU, where the objective's many small checks wait for no device. Adds to `routings`.
+        """Returns one micro-batch's log-probs and entropies, and adds its routing to `routings`.
 
-        An empty part still runs the model, since with sharded weights all ranks must.
+        They are on the CPU, where the objective's many small checks wait for no device. An empty part still runs the
+        model, since with sharded weights all ranks must.
         """
-        rows, temperature = [batch.rows[row] for row in part], self.config.temperature
+        rows, temperature = [batch.rows[row] for row in part], batch.temperature
         if not rows:
             logps, entropies = (values[:0, :1] for values in policy.logprobs([_FILLER], temperature))
-        elif self.experts is None or routings is None:
+        elif self.router_loss is None or routings is None:
             logps, entropies = policy.logprobs(rows, temperature, checkpointing=checkpointed)
         else:
-            logps, entropies, routing = self.experts.score(rows, temperature, checkpointing=checkpointed)
+            logps, entropies, routing = self.router_loss.logprobs(rows, temperature, checkpointed)
             routings.append(routing)
         PROGRESS.made()
         return logps.cpu(), entropies.cpu()

@@ -1,31 +1,33 @@
-"""From a scored rollout batch to new weights. Micro-batches and ranks change nothing but speed and memory."""
+"""`Learner`: prepares batches, adds up their gradients, and steps the optimizer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import count
+from weakref import WeakSet, WeakValueDictionary
 
 import torch
 from torch import Tensor
 
 from groupwise.config import TrainConfig
+from groupwise.errors import GroupwiseError, warn
 from groupwise.learner.advantages import advantages_of
-from groupwise.learner.batch import Batch
-from groupwise.learner.forward import ForwardPasses, Table, merged
+from groupwise.learner.batch import Batch, Minibatch
+from groupwise.learner.forward import ForwardPasses
+from groupwise.learner.forward_backward import ForwardBackward
 from groupwise.learner.optimizer import Optimizer
-from groupwise.learner.reference import move_towards
-from groupwise.learner.router_loss import RouterLoss, Routing
-from groupwise.model.memory import MicroBatch, TokenBudget
-from groupwise.model.moe import Load
+from groupwise.learner.reference import frozen_copy, move_towards
+from groupwise.learner.router_loss import RouterLoss
+from groupwise.model.memory import TokenBudget
 from groupwise.model.parallel import ReplicatedModel
 from groupwise.model.policy import Policy
-from groupwise.objective.loss import Loss
 from groupwise.objective.objective import Objective
-from groupwise.objective.plan import Plan
 from groupwise.objective.stats import Stats
-from groupwise.objective.surrogates import SURROGATES
-from groupwise.types import Scores
+from groupwise.types import Collected, Metrics
 
 
 class Learner:
+    """The training side of a run. Every rank makes the same calls with the same batches."""
+
     def __init__(
         self,
         parallel: ReplicatedModel,
@@ -34,172 +36,188 @@ class Learner:
         optimizer: Optimizer,
         config: TrainConfig,
         budget: TokenBudget,
+        *,
+        measures_every_row: bool = False,
     ) -> None:
-        self._parallel, self._policy, self._config, self._budget = parallel, parallel.policy, config, budget
-        self._objective, self._options = objective, objective._loss
-        self.optimizer, self.controller, self.reference = optimizer, objective.entropy_controller(), reference
-        self._experts = RouterLoss.of(parallel.policy, config.router_aux_loss_coef)
-        self._passes = ForwardPasses(parallel, budget, config, self._experts)
-        self.has_router_loss = self._experts is not None and self._experts.coefficient > 0
-        self.half_updated = False
+        self.parallel, self.reference, self.optimizer, self.budget = parallel, reference, optimizer, budget
+        self.objective, self.controller = objective, objective.entropy_controller()
+        self.has_stepped = self.half_updated = False
+        self._config, self._measures_every_row = config, measures_every_row
+        router_loss = RouterLoss.of(parallel.policy, config.router_aux_loss_coef)
+        self._passes = ForwardPasses(parallel, budget, config, router_loss)
+
+        self.calls: list[ForwardBackward] = []  # since the last step
+        self._stats: list[Stats] = []  # of those whose gradients the parameters hold
+        self._batches = WeakSet[Batch]()
+        self._on_policy = WeakValueDictionary[int, Batch]()  # those prepared since the last step, by number
+        self._numbers = count()
 
     @property
     def device(self) -> torch.device:
-        return self._policy.model.device
+        return self.parallel.policy.model.device
 
-    def prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> None:
-        """Fix what all of the batch's `updates` share: advantages, and old and reference log-probs."""
-        self._budget.within(lambda: self._prepare(batch, scores, updates))
+    def set_objective(self, objective: Objective) -> None:
+        """Replaces the objective. An adaptive entropy bonus goes on from where it is, unless entropy_coef changes."""
+        if objective.beta > 0:
+            self.required_reference()
+        before, now = self.controller.options, objective._loss
+        goes_on = before.use_adaptive_entropy and now.use_adaptive_entropy and before.entropy_coef == now.entropy_coef
+        self.objective = objective
+        self.controller = replace(self.controller, options=now) if goes_on else objective.entropy_controller()
 
-    def update(self, batch: Batch, rows: list[int], step: int) -> dict[str, float]:
-        """The optimizer step number `step`, counted from 1, on `rows`. Returns its metrics."""
-        live, scored = batch.live(rows), self._rows_to_score(batch, rows)
-        trained = self.rows_to_train(batch, rows)
-        shares = [self._passes.share(batch, each) for each in (trained, sorted(set(scored) - set(trained)))]
+    def required_reference(self) -> Policy:
+        """Returns the reference policy. If there is none yet, it is a copy of the starting weights."""
+        if self.reference is None:
+            if self.has_stepped or self._config.fsdp:
+                why = "with fsdp it cannot be made later" if self._config.fsdp else "the starting weights are gone"
+                raise GroupwiseError(
+                    f"This needs the reference policy. The Trainer was made with beta=0, so it kept none, and {why}. "
+                    "Make it with an objective whose beta is above 0. You can assign another afterwards."
+                )
+            self.reference = frozen_copy(self.parallel.policy)
+        return self.reference
 
-        def attempt() -> tuple[Stats, Table]:
-            # An attempt that fails must not fix old log-probs: in other micro-batches they round differently.
-            own = replace(batch, old_logps=batch.old_logps.clone())
-            return self._accumulate(own, rows, *shares), Table.of(own.old_logps, shares[0] + shares[1])
+    def prepare(self, collected: Collected) -> Batch:
+        """Makes a batch: its masks, its advantages and, for a KL penalty, its reference log-probs."""
+        objective = self.objective
+        batch = Batch.of(collected, objective, self._config.temperature, whole=self._passes.has_router_loss)
+        rows, kl = list(range(len(batch))), None
+        if objective.use_kl_in_reward and not batch.is_supervised:
+            batch.old_logps = self._logps(self.parallel.policy, batch, rows)
+            batch.ref_logps = self._logps(self.required_reference(), batch, rows)
+            kl = torch.where(batch.trained, batch.old_logps - batch.ref_logps, 0).sum(1)
+        self._add_ref_logps(batch, objective)
+        batch.advantages = advantages_of(batch, collected, objective, kl, per_turn=self._config.per_turn_advantages)
+        if collected.advantages is None and not batch.is_supervised:
+            batch.objective = objective
+        self.adopt(batch, is_on_policy=True)
+        return batch
 
-        results = self._budget.within(lambda: self._parallel.passes(attempt))
-        self._parallel.sum_gradients()
-        stats, config = sum((stats for stats, _ in results), Stats()), self._config
-        self.half_updated = True
-        merged(batch.old_logps, [table for _, table in results])
-        self.controller.update(stats)
-        about_step = self.optimizer.step()
+    def adopt(self, batch: Batch, *, is_on_policy: bool) -> None:
+        """Accepts a batch for `forward_backward`. It is on-policy if no step has been taken since it was prepared."""
+        self._batches.add(batch)
+        if is_on_policy:
+            self._on_policy[next(self._numbers)] = batch
+
+    def forward_backward(self, part: Minibatch, objective: Objective, weight: float) -> Metrics:
+        """Adds the gradient of `weight` times the loss of `part`, and returns the metrics of that loss."""
+        if part.batch not in self._batches:
+            raise GroupwiseError("This batch was prepared by another Trainer. Give its groups to this one's prepare.")
+        call = self._call(part, objective, weight)
+        self._check(call)
+        self._add_ref_logps(part.batch, objective)
+        self.budget.within(lambda: self._accumulate([*self.calls, call]))
+        self.calls.append(call)
+        return _metrics([replace(call, weight=1.0)], self._stats[-1:])
+
+    def optim_step(self, step: int) -> Metrics:
+        """Takes the optimizer step number `step`, counted from 1, and returns its metrics."""
+        self.budget.within(lambda: self._accumulate(self.calls))  # again, if a call has failed half-way
+        self.fill_old_logps()
+        self.parallel.sum_gradients()
+        metrics, config = _metrics(self.calls, self._stats), self._config
+        self.half_updated = self.has_stepped = True
+        if controlled := [s for c, s in zip(self.calls, self._stats, strict=True) if c.controller is self.controller]:
+            self.controller.update(sum(controlled, Stats()))
+        self.calls, self._stats = [], []
+        self._on_policy.clear()
+        metrics |= self.optimizer.step()
         if self.reference is not None and config.sync_ref_model and step % config.ref_model_sync_steps == 0:
-            move_towards(self.reference, self._policy, config.ref_model_mixup_alpha)
+            move_towards(self.reference, self.parallel.policy, config.ref_model_mixup_alpha)
         self.half_updated = False
-        return stats.metrics | about_step | {"frac_rows_skipped": len(set(live) - set(trained)) / max(len(live), 1)}
+        return metrics
 
-    def rows_to_train(self, batch: Batch, rows: list[int]) -> list[int]:
-        """Those that need a backward pass."""
-        scored = self._rows_to_score(batch, rows)
-        return [row for row in scored if batch.advantages[row].any()] if self._zero_advantage_is_inert else scored
+    def drop_gradients(self) -> None:
+        """Forgets the calls of `forward_backward` since the last step."""
+        self.calls, self._stats = [], []
+        self.optimizer.drop_gradients()
 
-    def assess(self, batch: Batch, scores: Scores) -> dict[str, float]:
-        """The loss and its metrics as an update on the whole batch would find them. Nothing is learnt."""
-        rows = list(range(len(batch.rows)))
-        self.prepare(batch, scores, [rows])
-        own = self._passes.share(batch, rows if self.has_router_loss else batch.live(rows))
+    def logprobs(self, collected: Collected, policy: Policy) -> list[Tensor]:
+        """Returns the log-probs of each example's trained tokens, without a gradient."""
+        batch = Batch.of(collected, self.objective, self._config.temperature, whole=False)
+        table = self._logps(policy, batch, list(range(len(batch))))
+        dtype = torch.promote_types(policy.model.dtype, torch.float32)
+        return [row[trained].to(dtype) for row, trained in zip(table, batch.trained, strict=True)]
 
-        def attempt() -> Stats:
-            routings: list[Routing] = []
-            logps, entropies = self._passes.measure(self._policy, batch, own, routings)
-            loads = self._pool(logps, entropies, own, routings)
-            result = self._loss(batch, own, self._plan(batch, rows, logps, entropies), logps[own], entropies[own])
-            if self._experts is not None:
-                for routing in routings:
-                    result = self._experts.added_to(result, routing, loads, ())
-            return result.stats
+    def assess(self, batch: Batch) -> Metrics:
+        """Returns the loss and its metrics as an update on the whole batch would find them. Nothing is learnt."""
+        return self.budget.within(self.call_on(batch).assess).metrics
 
-        return sum(self._budget.within(lambda: self._parallel.passes(attempt)), Stats()).metrics
+    def call_on(self, batch: Batch) -> ForwardBackward:
+        """Returns, without running it, the call that would train on the whole batch with the run's objective."""
+        return self._call(batch.whole, self.objective, 1.0)
 
-    def _prepare(self, batch: Batch, scores: Scores, updates: Sequence[list[int]]) -> None:
-        used = sorted({row for rows in updates for row in rows})
-        kl = None
-        if self._options.use_kl_in_reward:
-            used = list(range(len(batch.rows)))
-            batch.old_logps = self._passes.logps(self._policy, batch, used)
-        if self.reference is not None:
-            batch.ref_logps = self._passes.logps(
-                self.reference, batch, batch.live(used) if self._options.kl_in_loss else used
+    def _call(self, part: Minibatch, objective: Objective, weight: float) -> ForwardBackward:
+        controller = self.controller if objective == self.objective else objective.entropy_controller()
+        return ForwardBackward(
+            self._passes, part.batch, part.rows, objective, controller, weight, self._measures_every_row
+        )
+
+    def _check(self, call: ForwardBackward) -> None:
+        batch, objective = call.batch, call.objective
+        if objective.use_adaptive_entropy and call.controller is not self.controller:
+            raise GroupwiseError("use_adaptive_entropy has state, so assign that objective to trainer.objective.")
+        if batch.objective is not None and (unused := _changed_for_prepare(batch.objective, objective)):
+            warn(
+                f"This objective's {unused} has no effect on a batch that is prepared already, with its masks and "
+                "advantages. Assign the objective to trainer.objective before prepare."
             )
-            if self._options.use_kl_in_reward:
-                kl = torch.where(batch.trained, batch.old_logps - batch.ref_logps, 0).sum(1)
-        batch.advantages = advantages_of(batch, scores, self._objective, kl, per_turn=self._config.per_turn_advantages)
+        if not self._is_on_policy(batch) and call.needs_every_ratio and self._lacking(call, call.rows):
+            raise GroupwiseError(
+                "This objective needs the old log-probs of rollouts whose advantage is 0. They were skipped, and the "
+                "weights have changed since. Assign the objective to trainer.objective before prepare."
+            )
 
-        # The first update's own forward pass gives the old log-probs of its rows, and so a ratio of exactly 1.
-        if kl is not None:
-            batch.old_logps[updates[0]] = torch.nan
-        else:
-            later = self._rows_to_score(batch, sorted(set(used) - set(updates[0])))
-            batch.old_logps = self._passes.logps(self._policy, batch, later)
+    def _accumulate(self, calls: Sequence[ForwardBackward]) -> None:
+        """Runs the calls whose gradients the parameters do not hold. After a failure, that is all of them."""
+        done, self._stats = self._stats, []
+        if not done:
+            self.optimizer.zero_gradients()
+        self._stats = done + [call.run(is_on_policy=self._is_on_policy(call.batch)) for call in calls[len(done) :]]
 
-    def _accumulate(self, batch: Batch, rows: list[int], trained: list[int], watched: list[int]) -> Stats:
-        """Add up the gradient of this rank's `trained` rows. `watched` rows have none, but their entropies count."""
-        self.optimizer.zero_gradients()
-        passes = self._passes
-        parts = passes.micro_batches(batch, trained)
-        parts += [MicroBatch([], 0)] * self._parallel.fillers(parts)
-        # What spans the step is fixed before any backward pass. The first part's real pass serves for its own rows.
-        chooses = self._options.filters_by_entropy or self._options.picks_tokens or self.has_router_loss
-        unseen = [row for part in parts[1:] for row in part.rows] if chooses else []
-        routings: list[Routing] = []
-        logps, entropies = passes.measure(self._policy, batch, watched + unseen, routings)
+    def fill_old_logps(self, but: Sequence[int] = ()) -> None:
+        """Computes, before the weights move, the old log-probs that a batch which is still held may need later."""
+        held = dict(self._on_policy)
+        # Ranks may collect garbage at different times, and must make the same passes.
+        for number in sorted(set(held).intersection(*self.parallel.ranks.gather(set(held)))):
+            batch = held[number]
+            calls = [self.call_on(batch), *(call for call in self.calls if call.batch is batch)]
+            if rows := sorted({row for call in calls for row in self._lacking(call, range(len(batch)))} - set(but)):
+                batch.old_logps[rows] = self._logps(self.parallel.policy, batch, rows)[rows]
 
-        def planned() -> tuple[Plan, list[Load]]:
-            loads = self._pool(logps, entropies, trained + watched, routings) if chooses else []
-            return self._plan(batch, rows, logps, entropies), loads
+    def _lacking(self, call: ForwardBackward, rows: Sequence[int]) -> list[int]:
+        is_lacking = call.batch.old_logps[:, 0].isnan().tolist()
+        return call.rows_to_score(row for row in rows if is_lacking[row])
 
-        stats, plan = Stats(), None
-        for part, checkpointed in parts:
-            part_logps, part_entropies = passes.score(self._policy, batch, part, checkpointed, routings)
-            if plan is None:
-                entropies[part, : part_entropies.shape[1]] = part_entropies.detach().double()
-                logps[part, : part_logps.shape[1]] = part_logps.detach().double()
-                plan, loads = planned()
-            result = self._loss(batch, part, plan, part_logps, part_entropies)
-            if self._experts is not None and part:
-                sampled = [route for row in part for route in batch.routes[row]]
-                result = self._experts.added_to(result, routings[-1], loads, sampled)
-            result.loss.backward()
-            stats += result.stats
-        plan = plan or planned()[0]
-        # Made even for no rows, so that every step reports the same metrics.
-        return stats + self._loss(batch, watched, plan, logps[watched], entropies[watched]).stats
+    def _add_ref_logps(self, batch: Batch, objective: Objective) -> None:
+        if objective._loss.kl_in_loss and batch.ref_logps is None:
+            batch.ref_logps = self._logps(self.required_reference(), batch, batch.live(range(len(batch))))
 
-    def _pool(self, logps: Tensor, entropies: Tensor, own: list[int], routings: list[Routing]) -> list[Load]:
-        """Fills in the other ranks' rows, and returns all ranks' loads."""
-        loads = [each.load._replace(probabilities=each.load.probabilities.detach()) for each in routings]
-        sent = self._parallel.ranks.gather((Table.of(logps, own), Table.of(entropies, own), loads))
-        merged(logps, [each[0] for each in sent])
-        merged(entropies, [each[1] for each in sent])
-        return [load for each in sent for load in each[2]]
+    def _is_on_policy(self, batch: Batch) -> bool:
+        return batch in self._on_policy.values()
 
-    def _plan(self, batch: Batch, rows: list[int], logps: Tensor, entropies: Tensor) -> Plan:
-        step_mask = torch.zeros_like(batch.mask)
-        step_mask[rows] = batch.mask[rows]
-        # A group's first tokens tie. Micro-batches round differently, and that must not decide among them.
-        live = sorted(batch.live(rows))
-        if self._options.filters_by_entropy and live:
-            entropies = batch.one_for_each_context(entropies, live)
-        if self._options.picks_tokens and live:
-            logps = batch.one_for_each_context(logps, live, and_token=True)
-        old_logps = torch.where(batch.old_logps.isnan(), logps, batch.old_logps)
-        return self._objective.plan(
-            step_mask, entropies=entropies, logps=logps, advantages=batch.advantages, old_logps=old_logps
-        )
+    def _logps(self, policy: Policy, batch: Batch, rows: list[int]) -> Tensor:
+        return self.budget.within(lambda: self._passes.logps(policy, batch, rows))
 
-    def _loss(self, batch: Batch, part: list[int], plan: Plan, logps: Tensor, entropies: Tensor) -> Loss:
-        columns = slice(logps.shape[1])
-        known = batch.old_logps[part, columns]
-        batch.old_logps[part, columns] = old_logps = torch.where(known.isnan(), logps.detach(), known)
-        return self._objective(
-            logps=logps,
-            mask=batch.mask[part, columns],
-            advantages=batch.advantages[part] if batch.advantages.ndim == 1 else batch.advantages[part, columns],
-            old_logps=old_logps,
-            ref_logps=None if batch.ref_logps is None else batch.ref_logps[part, columns],
-            entropies=entropies,
-            sampling_logps=batch.sampling_logps[part, columns],
-            plan=plan[part],
-            controller=self.controller,
-        )
 
-    def _rows_to_score(self, batch: Batch, rows: list[int]) -> list[int]:
-        """Those that need a forward pass, with or without a gradient."""
-        if self.has_router_loss:  # it covers masked rows too
-            return rows
-        needs_all_entropies = self._options.filters_by_entropy or self._options.use_adaptive_entropy
-        if needs_all_entropies or not self._zero_advantage_is_inert:
-            return batch.live(rows)
-        return [row for row in batch.live(rows) if batch.advantages[row].any()]
+def _changed_for_prepare(prepared_with: Objective, given: Objective) -> str | None:
+    """Names an option that only `prepare` reads, and in which the two objectives differ."""
+    names = [*given._rule.options, "mask_truncated_completions", "use_kl_in_reward"]
+    theirs, ours = prepared_with.options, given.options
+    return next((name for name in names if theirs.get(name) != ours[name]), None)
 
-    @property
-    def _zero_advantage_is_inert(self) -> bool:
-        """Whether such a row adds nothing to this step's loss. Nothing is assumed about a user's surrogate."""
-        known = SURROGATES[self._options.surrogate].built_in and not self._options.picks_tokens
-        return known and not self._options.kl_in_loss and self.controller.alpha == 0 and not self.has_router_loss
+
+def _metrics(calls: Sequence[ForwardBackward], stats: Sequence[Stats]) -> Metrics:
+    """Joins the calls' metrics. Beside sampled batches, a supervised one adds only to `loss` and `nll`."""
+    weighted = [
+        replace(each, sums={k: v if k in each.counts else call.weight * v for k, v in each.sums.items()})
+        for call, each in zip(calls, stats, strict=True)
+    ]
+    sampled = [each for call, each in zip(calls, weighted, strict=True) if not call.batch.is_supervised]
+    metrics = sum(sampled or weighted, Stats()).metrics | {"loss": sum(each.sums["loss"] for each in weighted)}
+    live = [(call, call.batch.live(call.rows)) for call in calls]
+    skipped = sum(len(set(rows) - set(call.rows_to_train(rows))) for call, rows in live)
+    metrics["frac_rows_skipped"] = skipped / max(sum(len(rows) for _, rows in live), 1)
+    if logps := [c.batch.old_logps[c.rows][c.batch.mask[c.rows]] for c in calls if c.batch.is_supervised]:
+        metrics["nll"] = float(-torch.cat(logps).mean())
+    return metrics

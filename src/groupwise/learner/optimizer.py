@@ -24,7 +24,7 @@ _LARGEST_WATCHED = 1 << 24
 
 
 def checked_maker(given: Any, config: TrainConfig) -> Maker:
-    """From the Trainer's `optimizer`, before the weights load."""
+    """Checks the Trainer's `optimizer` before the weights load, and returns a function that makes it."""
     if given is None:
         if config.optim == "adamw":
             return partial(_adamw, partial(torch.optim.AdamW, fused=True), config)
@@ -43,8 +43,9 @@ def checked_maker(given: Any, config: TrainConfig) -> Maker:
 
 
 class Optimizer:
+    """A torch optimizer with its learning-rate schedule and clipping. `schedule` replaces the config's."""
+
     def __init__(self, model: nn.Module, config: TrainConfig, make: Maker, schedule: Any = None) -> None:
-        """`schedule` takes the place of the config's, for an optimizer that is made already."""
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._max_norm, self._inner = config.max_grad_norm, _made(make, list(self.parameters.values()))
         _refuse_sharding(type(self._inner), config)
@@ -58,15 +59,20 @@ class Optimizer:
         return type(self._inner).__name__
 
     def zero_gradients(self) -> None:
-        """Zeros, and not None: AdamW passes over a missing gradient, but momentum must act when rows are skipped.
+        """Sets every gradient to zeros.
 
-        Made together and before any activation, they also do not break up the heap.
+        None would not do: AdamW passes over a missing gradient, but momentum must act when rows are skipped. Made
+        together and before any activation, they also do not break up the heap.
         """
         self._inner.zero_grad()
         for parameter in self.parameters.values():
             parameter.grad = torch.zeros_like(parameter)
 
+    def drop_gradients(self) -> None:
+        self._inner.zero_grad()
+
     def step(self) -> dict[str, float]:
+        """Clips the gradients, updates the weights and frees the gradients. Returns the step's metrics."""
         total = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
         norm = gathered(total)
         metrics = {"grad_norm": norm.item(), "learning_rate": float(self._inner.param_groups[0]["lr"])}
@@ -98,7 +104,7 @@ class Optimizer:
         }
 
     def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
-        """`read` fills a state in place. Restore the weights afterwards: only a step makes any optimizer's state."""
+        """Loads a state that `read` fills in place. It takes a step to allocate one, so restore the weights after."""
         self.zero_gradients()
         self._step()
         saved = read(self.state())
@@ -120,14 +126,14 @@ class Optimizer:
 
 
 def settings_of(groups: Sequence[dict[str, Any]]) -> dict[str, list[Any]]:
-    """The settings that change an update, each with a value for every parameter group."""
+    """Returns the settings that change an update, each with a value for every parameter group."""
     names = {name for group in groups for name in group} - _NOT_SETTINGS
     values = {name: plain([group.get(name) for group in groups]) for name in sorted(names)}
     return {name: each for name, each in values.items() if " at 0x" not in str(each)}  # a function has no lasting text
 
 
 def _a_few_of(parameters: list[nn.Parameter]) -> list[nn.Parameter]:
-    """Whose change is measured. In pairs of neighbours, since only one of LoRA's two matrices moves at first."""
+    """Picks the weights for `weight_change`, in pairs, since only one of LoRA's two matrices moves at first."""
     matrices = [p for p in parameters if p.ndim > 1 and p.numel() <= _LARGEST_WATCHED]
     matrices = matrices or [min(parameters, key=torch.numel)]
     return matrices[len(matrices) // 3 :][:2] + matrices[2 * len(matrices) // 3 :][:2]

@@ -16,7 +16,7 @@ from groupwise.objective.objective import Objective
 def checked_source(
     ref_model: Any, model: Any, source: ModelSource, objective: Objective, config: TrainConfig
 ) -> ModelSource | None:
-    """Of another model, before any weights load."""
+    """Checks `ref_model` before any weights load, and returns where to load it from."""
     if objective.beta == 0:
         config.refuse_changed(["sync_ref_model"], unless="the objective's beta above 0")
     if ref_model is None:
@@ -43,7 +43,7 @@ def checked_source(
 
 
 def frozen_copy(policy: Policy) -> Policy:
-    # What is not trained, such as an adapter's base, is held once for both.
+    """Copies the policy as it is now. What is not trained, such as an adapter's base, is held once for both."""
     shared = {id(parameter): parameter for parameter in policy.model.parameters() if not parameter.requires_grad}
     reference = deepcopy(policy, shared)
     reference.model.requires_grad_(False).zero_grad()
@@ -52,6 +52,7 @@ def frozen_copy(policy: Policy) -> Policy:
 
 @torch.no_grad()
 def move_towards(reference: Policy, policy: Policy, share: float) -> None:
+    """Moves the reference's weights that `share` of the way to the policy's."""
     for average, current in zip(reference.model.parameters(), policy.model.parameters(), strict=True):
         if average is not current:
             average.lerp_(current, share)

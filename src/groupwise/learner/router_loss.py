@@ -16,7 +16,7 @@ from groupwise.objective.stats import Stats
 
 
 class Routing(NamedTuple):
-    """Of one micro-batch."""
+    """How the routers spread one micro-batch's tokens over the experts."""
 
     load: Load
     routes: Tensor  # (scored tokens, routers)
@@ -24,6 +24,8 @@ class Routing(NamedTuple):
 
 @dataclass(frozen=True)
 class RouterLoss:
+    """The load-balancing loss of a mixture of experts."""
+
     policy: Policy
     routers: Routers
     coefficient: float
@@ -46,14 +48,15 @@ class RouterLoss:
             coefficient = policy.model.config.get_text_config().router_aux_loss_coef
         return cls(policy, routers, coefficient or 0.0)
 
-    def score(self, rows: Sequence[Row], temperature: float, *, checkpointing: float) -> tuple[Tensor, Tensor, Routing]:
+    def logprobs(self, rows: Sequence[Row], temperature: float, checkpointing: float) -> tuple[Tensor, Tensor, Routing]:
+        """Returns the policy's log-probs and entropies, and how its routers spread the tokens."""
         with recorded(self.routers) as logits:
             logps, entropies = self.policy.logprobs(rows, temperature, checkpointing=checkpointing)
         routes = self.routers.routes(logits, self.policy.scoring_nodes(rows).to(logps.device)).cpu()
         return logps, entropies, Routing(self.routers.load(logits, self.policy.copies(rows)), routes)
 
     def added_to(self, loss: Loss, part: Routing, step: Sequence[Load], sampled: Sequence[bytes]) -> Loss:
-        """`sampled` are the sampler's routes of the part's scored tokens."""
+        """Adds a micro-batch's term to `loss`. `sampled` are the sampler's routes of the part's scored tokens."""
         stats = Stats()
         if known := [token for token, route in enumerate(sampled) if route]:
             theirs = torch.frombuffer(bytearray().join(sampled), dtype=torch.int16).view(len(known), -1)

@@ -25,6 +25,8 @@ _COLUMNS = (
 
 
 class Progress:
+    """Prints what a run has to say, unless it is not `shown`."""
+
     def __init__(self, steps: int, *, shown: bool) -> None:
         self._steps = steps
         self._console = Console(
@@ -58,7 +60,7 @@ class Progress:
     def step(self, metrics: Mapping[str, float]) -> None:
         step = int(metrics["step"])
         pace = (perf_counter() - self._started) / (step - self._first_step)
-        left = f"{timedelta(seconds=round(pace * (self._steps - step)))} left"
+        left = f"{timedelta(seconds=round(pace * max(self._steps - step, 0)))} left"
         cells = [f"step {step:{len(str(self._steps))}}/{self._steps}"]
         cells += [f"{label} {metrics[name]:{form}}" for label, name, form in _COLUMNS if name in metrics]
         cells += [f"{metrics['step_time']:.1f}s", *([] if self._live else [left])]

@@ -7,18 +7,17 @@ from pathlib import Path
 from typing import Any
 
 from groupwise.redaction import Url
-from groupwise.types import Group, Rollout, Scores
+from groupwise.types import Rollout, Scores
 
 
 def lines(records: Iterable[Mapping[str, Any]]) -> str:
     return "".join(json.dumps(plain(record)) + "\n" for record in records)
 
 
-def group_records(
-    groups: Sequence[Group], scores: Scores, advantages: Sequence[float], weights: Sequence[float] | None
-) -> Iterator[dict[str, Any]]:
-    rows = iter(range(len(advantages)))
-    for group in groups:
+def group_records(scores: Scores, advantages: Sequence[float]) -> Iterator[dict[str, Any]]:
+    """Yields a line of rollouts.jsonl for each of the scored groups."""
+    rows, weights = iter(range(len(advantages))), scores.weights
+    for group in scores.groups:
         yield {
             "policy_version": min(rollout.policy_version for rollout in group.rollouts),
             "source": group.prompt.source,
@@ -55,7 +54,7 @@ def _path(picture: Any) -> str:
 
 
 def plain(value: Any) -> Any:
-    """`value` as strict JSON has it, where there is no NaN or infinity."""
+    """Returns `value` as strict JSON has it, where there is no NaN or infinity."""
     if isinstance(value, Mapping):
         return {str(key): plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

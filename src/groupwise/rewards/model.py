@@ -16,43 +16,51 @@ from groupwise.special_tokens import SpecialTokens
 def reward_model(
     model: Any, tokenizer: Any = None, *, label: str | None = None, device: str | None = None, batch_tokens: int = 4096
 ) -> Callable[..., list[float]]:
-    """The model's score of prompt and completion together, in its own chat template if it has one.
+    """Makes a reward of a classifier's score of prompt and completion, in its own chat template if it has one.
 
     Args:
         model: a hub id, a folder, or a loaded sequence classifier together with `tokenizer`.
         label: for a model with several, the one whose probability is the reward.
         device: by default where a loaded model is, or else the accelerator, if there is one.
+        batch_tokens: the most tokens in one forward pass.
     """
-    return _RewardModel(model, tokenizer, label, device, whole(at_least=1)("batch_tokens", batch_tokens))
+    import torch
+    from transformers import AutoTokenizer
+
+    whole(at_least=1)("batch_tokens", batch_tokens)
+    if isinstance(model, str | os.PathLike):
+        tokenizer = model if tokenizer is None else tokenizer
+        model = loaded_classifier(model)
+        model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    elif tokenizer is None:
+        raise GroupwiseError("A reward model that is already loaded needs tokenizer=... as well.")
+    elif device is not None:
+        model.to(device)
+    if isinstance(tokenizer, str | os.PathLike):
+        tokenizer = AutoTokenizer.from_pretrained(tokenizer)
+    reward = RewardModel(model, tokenizer, SpecialTokens(tokenizer), batch_tokens)
+    reward.choose(label)
+    return reward
 
 
-class _RewardModel:
+class RewardModel:
+    """Scores each distinct text once, in batches of like length. Without a label, the score is the first logit."""
+
     holds_a_model = True  # so it stays in the trainer's process
 
-    def __init__(self, model: Any, tokenizer: Any, label: str | None, device: Any, batch_tokens: int) -> None:
-        import torch
-        from transformers import AutoTokenizer
-
-        if isinstance(model, str | os.PathLike):
-            tokenizer = model if tokenizer is None else tokenizer
-            model, device = (
-                loaded_classifier(model),
-                device or torch.accelerator.current_accelerator(check_available=True),
+    def __init__(self, model: Any, tokenizer: Any, special: SpecialTokens, batch_tokens: int = 4096) -> None:
+        if getattr(model, "can_generate", bool)():
+            raise GroupwiseError(
+                f"{type(model).__name__} is a language model, and its outputs are no scores. Use a sequence classifier "
+                "as the reward model."
             )
-        elif tokenizer is None:
-            raise GroupwiseError("A reward model that is already loaded needs tokenizer=... as well.")
-        refuse_a_language_model(model)
-        if isinstance(tokenizer, str | os.PathLike):
-            tokenizer = AutoTokenizer.from_pretrained(tokenizer)
-        self._model, self._tokenizer, self._batch_tokens = (
-            model.to(device or model.device).eval(),
-            tokenizer,
-            batch_tokens,
-        )
-        self._special = SpecialTokens(tokenizer)
+        self.model, self.tokenizer, self._special, self._batch_tokens = model.eval(), tokenizer, special, batch_tokens
         self.__name__ = PurePath(model.name_or_path).name or "reward_model"
+        self._label: int | None = None
 
-        labels = {name.lower(): number for number, name in model.config.id2label.items()}
+    def choose(self, label: str | None) -> None:
+        """Makes the probability of `label` the score. A model with one output takes None."""
+        labels = {name.lower(): number for number, name in self.model.config.id2label.items()}
         if (label is None) != (len(labels) == 1):
             fix = f"Set label to one of {', '.join(labels)}" if label is None else "Remove label"
             raise GroupwiseError(f"The reward model {self.__name__} has {len(labels)} output(s). {fix}.")
@@ -68,7 +76,7 @@ class _RewardModel:
         return [scores[row] for row in rows]
 
     def _encoded(self, prompt: Any, completion: Any) -> tuple[int, ...]:
-        tokenizer, plain = self._tokenizer, isinstance(prompt, str) and isinstance(completion, str)
+        tokenizer, plain = self.tokenizer, isinstance(prompt, str) and isinstance(completion, str)
         messages = [*_as_messages("user", prompt), *_as_messages("assistant", completion)]
         if tokenizer.chat_template:
             text = tokenizer.apply_chat_template(self._special.escaped_chat(messages), tokenize=False)
@@ -76,7 +84,7 @@ class _RewardModel:
         else:
             text = ("" if plain else "\n").join(str(message.get("content") or "") for message in messages)
             token_ids = tokenizer.encode(text, verbose=False)
-        limit = min(getattr(self._model.config, "max_position_embeddings", len(token_ids)), tokenizer.model_max_length)
+        limit = min(getattr(self.model.config, "max_position_embeddings", len(token_ids)), tokenizer.model_max_length)
         if len(token_ids) > limit:
             raise GroupwiseError(f"the text has {len(token_ids)} tokens, and the reward model reads {limit} at most")
         return tuple(token_ids)
@@ -92,15 +100,15 @@ class _RewardModel:
         import torch
 
         # transformers scores the last token that is not the pad id. Where that is also EOS, it would skip a real one.
-        last_tokens, config = {row[-1] for row in rows}, self._model.config.get_text_config()
+        last_tokens, config = {row[-1] for row in rows}, self.model.config.get_text_config()
         filler = next(token for token in count() if token not in last_tokens)
-        width, device = len(rows[0]), self._model.device
+        width, device = len(rows[0]), self.model.device
         token_ids = torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=device)
         attended = torch.tensor([[place < len(row) for place in range(width)] for row in rows], device=device)
         own, config.pad_token_id = config.pad_token_id, filler
         try:
             with torch.no_grad():
-                logits = self._model(input_ids=token_ids, attention_mask=attended.long()).logits.float()
+                logits = self.model(input_ids=token_ids, attention_mask=attended.long()).logits.float()
         finally:
             config.pad_token_id = own
         return (logits[:, 0] if self._label is None else logits.softmax(-1)[:, self._label]).tolist()
@@ -108,14 +116,6 @@ class _RewardModel:
 
 def _as_messages(role: str, content: Any) -> list[Any]:
     return [{"role": role, "content": content}] if isinstance(content, str) else list(content)
-
-
-def refuse_a_language_model(model: Any) -> None:
-    if getattr(model, "can_generate", bool)():
-        raise GroupwiseError(
-            f"{type(model).__name__} is a language model, and its outputs are no scores. Use a sequence classifier as "
-            "the reward model."
-        )
 
 
 def loaded_classifier(name: str | os.PathLike[str], **options: Any) -> Any:

@@ -21,7 +21,7 @@ _TOKENS_BETWEEN_NEW_WEIGHTS = 64
 
 
 @dataclass(frozen=True)
-class _OfARun:
+class _Backend:
     task: Task
     parallel: ReplicatedModel
 
@@ -31,7 +31,9 @@ class _OfARun:
 
 
 @dataclass(frozen=True)
-class BuiltinBackend(_OfARun):
+class BuiltinBackend(_Backend):
+    """Samples in this process, on the policy's own weights."""
+
     budget: TokenBudget
 
     @contextmanager
@@ -39,7 +41,7 @@ class BuiltinBackend(_OfARun):
         yield
 
     def each(self, step: int, work: Callable[[Sampler], Result]) -> list[Result]:
-        """Each rank's result of `work`, with the weights as they are after `step`."""
+        """Returns each rank's result of `work`, with the weights as they are after `step`."""
         task, budget = self.task, self.budget
         with self.parallel.whole_policy() as policy:
             return budget.within(
@@ -50,7 +52,9 @@ class BuiltinBackend(_OfARun):
 
 
 @dataclass(frozen=True)
-class VllmBackend(_OfARun):
+class VllmBackend(_Backend):
+    """Samples on a vLLM server, to which it first sends the weights."""
+
     weights: WeightSync
 
     @contextmanager
@@ -62,7 +66,7 @@ class VllmBackend(_OfARun):
         self.weights.send(step)
         return self.parallel.ranks.each(lambda: work(self.sampler(Event())))
 
-    def sampler(self, called_off: Event, *, in_pieces: bool = False) -> Sampler:
-        """`in_pieces` lets new weights arrive in the middle of a completion."""
-        engine = VllmEngine(self.weights.server, _TOKENS_BETWEEN_NEW_WEIGHTS if in_pieces else None, called_off)
+    def sampler(self, cancelled: Event, *, in_pieces: bool = False) -> Sampler:
+        """Returns a sampler on the server. `in_pieces` lets new weights arrive in the middle of a completion."""
+        engine = VllmEngine(self.weights.server, _TOKENS_BETWEEN_NEW_WEIGHTS if in_pieces else None, cancelled)
         return Sampler(engine, self.task.source.tokenizer, self.tokens, self.task.agent)

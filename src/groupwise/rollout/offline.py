@@ -1,7 +1,7 @@
 """Batches of stored conversations, which need no sampling."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from itertools import islice
@@ -14,33 +14,36 @@ from groupwise.data.checksums import digest, tokens_checksum
 from groupwise.data.conversations import Conversation, conversations_in
 from groupwise.data.feed import epochs
 from groupwise.data.labels import differing, is_named_like_a_score
+from groupwise.data.prompts import PromptEncoder
 from groupwise.data.rows import Row, Rows, is_stream
 from groupwise.data.source import sources_of
 from groupwise.errors import GroupwiseError, warn
 from groupwise.objective.advantages import AdvantageRule
 from groupwise.objective.objective import Objective
-from groupwise.rollout.dynamic_sampling import weighed_scores
+from groupwise.rollout.metrics import total_rewards
 from groupwise.rollout.task import Task
-from groupwise.types import Collected, Scores, find_column
+from groupwise.types import Collected, Metrics, Scores, find_column
+
+_NO_TURN_REWARDS = "per_turn_advantages needs saved rollouts of an environment that rewards turns."
 
 
 class OfflineData:
-    """A batch is `prompts_per_batch` groups. Without rewards, each conversation is a group."""
+    """Gives `prompts_per_batch` groups at a time, epoch after epoch. Without rewards, each conversation is a group."""
 
     def __init__(self, data: Any, task: Task, objective: Objective, config: TrainConfig) -> None:
-        self._config, self._weights = config, objective.reward_weights
-        self._data, self.encode = data, task.encode
-        self.conversations = _fitting(list(_read(self.rows(), task, objective, config)), task, config)
-        self.names = list(dict.fromkeys(name for each in self.conversations for name in each.rewards))
-        groups: dict[Hashable, list[Conversation]] = {}
-        for number, conversation in enumerate(self.conversations):
-            groups.setdefault(conversation.group if self.names else number, []).append(conversation)
-        self.groups = list(groups.values())
-        self._check(objective)
+        self._config, self._data, self.encode = config, data, task.encode
+        self.conversations = _read(self.rows(), task, objective, config)
+        self.names, self.groups = _reward_names(self.conversations), _grouped(self.conversations)
+        self._check_options(task, objective)
+        _check_signal(self.groups, objective, config)
         order = epochs(range(len(self.groups)), config.shuffle_dataset is not False, f"{config.seed}")
         self._endless = map(self.groups.__getitem__, order)
         self._waiting: list[list[Conversation]] = []
-        self._taken, self._checksum = 0, 0
+        self._taken, self._checksum, self.uncommitted = 0, 0, 0
+
+    @property
+    def metrics(self) -> Metrics:
+        return {"epoch": self._taken / len(self.groups)}
 
     @property
     def position(self) -> dict[str, Any]:
@@ -55,32 +58,24 @@ class OfflineData:
         self._consume(islice(self._endless, position["taken"]))
 
     def rows(self) -> Iterator[Row]:
-        for source in sources_of(self._data):
-            if is_stream(opened := source.opened()) or source.weight != 1:
-                raise GroupwiseError("conversations are read whole and grouped, so they take no stream and no weight.")
-            yield from Rows(source, opened, [*self.encode.columns, "completion"], "conversations")
+        return _rows(self._data, self.encode)
 
     def in_use(self) -> AbstractContextManager[None]:
         return nullcontext()
 
-    def look_ahead(self, step: int) -> None:
-        """There is nothing to sample."""
+    def next_batch(self, objective: Objective) -> Collected:
+        """Returns the next batch, and the same again until `commit`."""
+        self._waiting = self._waiting or list(islice(self._endless, self._config.prompts_per_batch))
+        self.uncommitted = len(self._waiting)
+        return _collected(self._waiting, self.names, objective)
 
-    def collect(self, step: int) -> Collected:
-        self._waiting = groups = self._waiting or list(islice(self._endless, self._config.prompts_per_batch))
-        members = [each for group in groups for each in group]
-        group_ids = [number for number, group in enumerate(groups) for _ in group]
-        scores = Scores({name: [each.rewards.get(name) for each in members] for name in self.names})
+    def commit(self) -> None:
+        if self.uncommitted:
+            self._consume(self._waiting)
+        self.uncommitted = 0
 
-        def consume() -> dict[str, float]:
-            self._consume(groups)
-            metrics = {"epoch": self._taken / len(self.groups)}
-            if not self.names:
-                return metrics
-            return weighed_scores(scores, group_ids, self._weights).metrics | metrics
-
-        examples = [each.example for each in members]
-        return Collected(examples, group_ids, scores, sum(len(each.token_ids) for each in examples), consume)
+    def rewind(self) -> None:
+        self.uncommitted = 0
 
     def _consume(self, groups: Iterable[list[Conversation]]) -> None:
         for group in groups:
@@ -88,39 +83,36 @@ class OfflineData:
             self._taken += 1
         self._waiting = []
 
-    def _check(self, objective: Objective) -> None:
-        examples = [each.example for each in self.conversations]
-        if objective.sampler_correction_mode and all(logp != logp for each in examples for logp in each.logps):
+    def _check_options(self, task: Task, objective: Objective) -> None:
+        """Refuses what could take no effect on a run that has only these conversations."""
+        logps = (logp for each in self.conversations for logp in each.example.logps)
+        if objective.sampler_correction_mode and all(logp != logp for logp in logps):
             raise GroupwiseError("sampler_correction_mode needs log-probs, which only saved rollouts have. Remove it.")
-        if self._config.per_turn_advantages and not any(r is not None for each in examples for r in each.turn_rewards):
-            raise GroupwiseError("per_turn_advantages needs saved rollouts of an environment that rewards turns.")
-        if objective.mask_truncated_completions and all(each.truncated for each in examples):
-            raise GroupwiseError(
-                "Every conversation was cut off when it was sampled, and would be masked. Set the objective's "
-                "mask_truncated_completions to False."
-            )
-        if not self.names:
-            _check_labels(self.conversations)
-            if objective.use_kl_in_reward:
-                raise GroupwiseError("use_kl_in_reward needs rewards, and these conversations have none. Remove it.")
-            return
-        rule = AdvantageRule(objective.options)
-        rule.weights(len(self.names))
-        scored = [sum(any(r is not None for r in each.rewards.values()) for each in group) for group in self.groups]
-        if not any(scored):
-            raise GroupwiseError("Every reward of the conversations is empty. For supervised steps, remove the column.")
-        if rule.estimator.built_in and (alone := sum(count < 2 for count in scored)):
-            advice = (
-                "fewer than two scored conversations, and such a group teaches nothing. A prompt is all before the "
-                "last assistant turn; to group episodes that part earlier, give them the same 'group'."
-            )
-            if alone == len(scored):
-                raise GroupwiseError(f"Every prompt has {advice} For supervised steps, remove the rewards.")
-            warn(f"{alone} of {len(scored)} prompts have {advice}")
+        if self._config.per_turn_advantages and not self.names:
+            raise GroupwiseError(_NO_TURN_REWARDS)
+        if objective.use_kl_in_reward and not self.names:
+            raise GroupwiseError("use_kl_in_reward needs rewards, and these conversations have none. Remove it.")
+        is_idle = self._config.prompt_template and not task.scorer.names  # with rewards, it may serve `evaluate`
+        if is_idle and not any(find_column(row.cells, "completion") for row in self.rows()):
+            self._config.refuse_changed(["prompt_template"], unless="a 'completion' column")
 
 
-def _read(rows: Iterable[Row], task: Task, objective: Objective, config: TrainConfig) -> Iterator[Conversation]:
-    templated = False
+def conversation_batch(data: Any, task: Task, objective: Objective, config: TrainConfig) -> Collected:
+    """Returns all the conversations of `data` as one batch."""
+    conversations = _read(_rows(data, task.encode), task, objective, config)
+    _check_signal(groups := _grouped(conversations), objective, config)
+    return _collected(groups, _reward_names(conversations), objective)
+
+
+def _rows(data: Any, encode: PromptEncoder) -> Iterator[Row]:
+    for source in sources_of(data):
+        if is_stream(opened := source.opened()) or source.weight != 1:
+            raise GroupwiseError("conversations are read whole and grouped, so they take no stream and no weight.")
+        yield from Rows(source, opened, [*encode.columns, "completion"], "conversations")
+
+
+def _read(rows: Iterable[Row], task: Task, objective: Objective, config: TrainConfig) -> list[Conversation]:
+    conversations = []
     for label, row, _ in rows:
         _refuse_pictures(label, row, task)
         if row.get("reward_weights") and objective.reward_weights is None:
@@ -128,14 +120,61 @@ def _read(rows: Iterable[Row], task: Task, objective: Objective, config: TrainCo
                 f"{label} was sampled with reward_weights={row['reward_weights']}. Give the objective these, or "
                 "others of your choice."
             )
-        templated |= bool(find_column(row, "completion"))
-        yield from conversations_in(label, row, task.encode, config.masking_strategy)
-    if not templated and not task.scorer.names:  # with rewards, it may serve `evaluate`
-        config.refuse_changed(["prompt_template"], unless="a 'completion' column")
+        conversations += conversations_in(label, row, task.encode, config.masking_strategy)
+    return _fitting(conversations, task, config)
+
+
+def _reward_names(conversations: Iterable[Conversation]) -> list[str]:
+    return list(dict.fromkeys(name for each in conversations for name in each.rewards))
+
+
+def _grouped(conversations: Sequence[Conversation]) -> list[list[Conversation]]:
+    has_rewards = any(each.rewards for each in conversations)
+    groups: dict[Hashable, list[Conversation]] = {}
+    for number, conversation in enumerate(conversations):
+        groups.setdefault(conversation.group if has_rewards else number, []).append(conversation)
+    return list(groups.values())
+
+
+def _collected(groups: Sequence[list[Conversation]], names: list[str], objective: Objective) -> Collected:
+    members = [each for group in groups for each in group]
+    group_ids = [number for number, group in enumerate(groups) for _ in group]
+    by_reward = {name: [each.rewards.get(name) for each in members] for name in names}
+    scores = Scores(by_reward, weights=objective.reward_weights)
+    metrics = total_rewards(scores, group_ids).metrics if names else {}
+    return Collected([each.example for each in members], group_ids, scores, metrics)
+
+
+def _check_signal(groups: Sequence[list[Conversation]], objective: Objective, config: TrainConfig) -> None:
+    """Refuses conversations from which nothing, or the wrong thing, would be learnt."""
+    conversations = [each for group in groups for each in group]
+    examples, names = [each.example for each in conversations], _reward_names(conversations)
+    if names and config.per_turn_advantages and all(r is None for each in examples for r in each.turn_rewards):
+        raise GroupwiseError(_NO_TURN_REWARDS)
+    if objective.mask_truncated_completions and all(each.truncated for each in examples):
+        raise GroupwiseError(
+            "Every conversation was cut off when it was sampled, and would be masked. Set the objective's "
+            "mask_truncated_completions to False."
+        )
+    if not names:
+        return _check_labels(conversations)
+    rule = AdvantageRule(objective.options)
+    rule.weights(len(names))
+    scored = [sum(any(r is not None for r in each.rewards.values()) for each in group) for group in groups]
+    if not any(scored):
+        raise GroupwiseError("Every reward of the conversations is empty. For supervised steps, remove the column.")
+    if rule.estimator.built_in and (alone := sum(count < 2 for count in scored)):
+        advice = (
+            "fewer than two scored conversations, and such a group teaches nothing. A prompt is all before the "
+            "last assistant turn; to group episodes that part earlier, give them the same 'group'."
+        )
+        if alone == len(scored):
+            raise GroupwiseError(f"Every prompt has {advice} For supervised steps, remove the rewards.")
+        warn(f"{alone} of {len(scored)} prompts have {advice}")
 
 
 def _check_labels(conversations: list[Conversation]) -> None:
-    """Supervised steps make every completion likelier, also one that a column marks as bad."""
+    """Refuses a column that marks some completions as bad, since supervised steps would make those likelier too."""
     by_prompt: defaultdict[Hashable, list[Conversation]] = defaultdict(list)
     for each in conversations:
         for prompt in {each.group, each.example.token_ids[: each.example.trained[0]]}:  # episodes may part earlier

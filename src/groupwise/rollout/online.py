@@ -1,98 +1,73 @@
-"""Batches that the policy writes and the rewards score."""
+"""The training data's prompts, sampled in order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from statistics import fmean
-from time import perf_counter
 
 from groupwise.data.feed import Feed
-from groupwise.data.masking import rollout_example, spans_in_prompt
+from groupwise.engine.sampling_params import SamplingParams
 from groupwise.errors import GroupwiseError
 from groupwise.rollout.backends import VllmBackend
-from groupwise.rollout.dynamic_sampling import ScoredGroups, with_ties_replaced
 from groupwise.rollout.prefetch import Prefetcher
 from groupwise.rollout.worker import RolloutWorker
-from groupwise.types import Collected, Example, Group
+from groupwise.types import Group, Metrics
 
 
 class OnlineData:
-    def __init__(self, worker: RolloutWorker, feed: Feed, reward_weights: Sequence[float] | None) -> None:
-        self.worker, self.feed, self.reward_weights = worker, feed, reward_weights
+    """Samples groups for the feed's next prompts. The feed moves on only at `commit`, so a failure loses no prompt."""
+
+    def __init__(self, worker: RolloutWorker, feed: Feed) -> None:
+        self.feed, self._worker = feed, worker
+        self.uncommitted = 0  # prompts
         self._prefetcher = None
-        if isinstance(worker.sampler, VllmBackend) and worker.config.max_staleness:
-            self._prefetcher = Prefetcher(worker, worker.sampler, feed)
+        if isinstance(worker.backend, VllmBackend) and worker.config.max_staleness:
+            self._prefetcher = Prefetcher(worker, worker.backend, feed)
+
+    @property
+    def metrics(self) -> Metrics:
+        return self.feed.metrics
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
+        """Cancels, at the end of the block, whatever is still being sampled ahead."""
         try:
             yield
         finally:
             if self._prefetcher:
-                self._prefetcher.call_off()
+                self._prefetcher.cancel()
 
-    def look_ahead(self, step: int) -> None:
-        if self._prefetcher:
-            self._prefetcher.top_up(step)
-
-    def collect(self, step: int) -> Collected | None:
-        """The same batch again until its `consume` is called. None once the data has run out."""
-        worker, config, weights = self.worker, self.worker.config, self.reward_weights
-        times, drawn = {"time/sampling": 0.0, "time/rewards": 0.0}, 0
-
-        def draw(count: int) -> ScoredGroups | None:
-            nonlocal drawn
-            started = perf_counter()
-            if not (groups := self._groups(count, drawn, step)):
-                return None
-            sampled, drawn = perf_counter(), drawn + len(groups)
-            scores = worker.score(groups, step)
-            times["time/sampling"] += sampled - started
-            times["time/rewards"] += perf_counter() - sampled
-            return ScoredGroups(groups, scores)
-
-        if (first := draw(config.prompts_per_batch)) is None:
-            return None
-        if step == 0 and all(each.finish_reason == "error" for group in first.groups for each in group.rollouts):
-            raise GroupwiseError(
-                "The environment's step raised in every episode of the first batch; the warning above says why. It "
-                "must answer any text that a model can write."
-            )
-        kept, sampled = with_ties_replaced(first, draw, config.resample_rounds, weights)
-
-        def consume() -> dict[str, float]:
-            self.feed.consume(drawn)
-            # Of all that was sampled: the kept groups alone would hide how the policy is doing.
-            metrics = sampled.weighed(weights).metrics | worker.metrics(sampled.groups, sampled.scores)
-            if config.resample_rounds:
-                metrics |= {"groups/replaced": drawn - len(kept.groups), "groups/left_tied": sum(kept.tied(weights))}
-            if self._prefetcher:
-                self._prefetcher.consume(drawn)
-                ages = [step - version for g in kept.groups for each in g.rollouts for version in each.versions]
-                metrics |= {"sampling/staleness/mean": fmean(ages), "sampling/staleness/max": max(ages)}
-            return metrics | self.feed.metrics
-
-        return Collected(
-            examples=[example for group in kept.groups for example in self._examples(group)],
-            group_ids=[number for number, group in enumerate(kept.groups) for _ in group.rollouts],
-            scores=kept.scores,
-            tokens=sum(len(g.prompt.token_ids) + len(r.token_ids) for g in sampled.groups for r in g.rollouts),
-            consume=consume,
-            groups=kept.groups,
-            times=times,
-        )
-
-    def _groups(self, count: int, after: int, step: int) -> list[Group]:
-        config, ranks = self.worker.config, self.worker.ranks
+    def has_prompts(self, count: int = 1) -> bool:
+        """Reads up to `count` more prompts, and returns whether every rank got any."""
         # A stream may be slow or fail, and on one rank alone.
-        if not min(ranks.each(lambda: len(self.feed.next_batch(count, after)), stoppable=False)):
-            return []
-        if self._prefetcher:
-            return self._prefetcher.groups(count, after, step)
-        seed = f"{config.seed}/{step}" + (f"+{after}" if after else "")
-        return self.worker.sample(self.feed.next_batch(count, after), config.group_size, config, seed, step)
+        counts = self._worker.ranks.each(lambda: len(self.feed.next_batch(count, self.uncommitted)), stoppable=False)
+        return min(counts) > 0
 
-    def _examples(self, group: Group) -> list[Example]:
-        strategy = self.worker.config.masking_strategy
-        in_prompt = spans_in_prompt(self.worker.task.encode.chat, group.prompt) if strategy == "rlhf" else []
-        prompt = group.prompt
-        return [rollout_example(prompt.token_ids, each, strategy, in_prompt, prompt.images) for each in group.rollouts]
+    def sample(self, count: int, size: int, params: SamplingParams, seed: str, step: int) -> list[Group]:
+        """Returns a group of `size` for each of the next `count` prompts, or fewer if a stream runs out."""
+        config = self._worker.config
+        if not self.has_prompts(count):
+            return []
+        if self._prefetcher is None:
+            groups = self._worker.sample(self.feed.next_batch(count, self.uncommitted), size, params, seed, step)
+        elif (size, params) == (config.group_size, config.sampling()):
+            groups = self._prefetcher.groups(count, self.uncommitted, step)
+        else:
+            raise GroupwiseError(
+                "With max_staleness, the data's prompts are sampled ahead with the config's settings. Set these "
+                "there, or give sample rows of your own."
+            )
+        self.uncommitted += len(groups)
+        return groups
+
+    def prefetch(self, step: int) -> None:
+        """Starts sampling the next batches on the server, if `max_staleness` allows it."""
+        if self._prefetcher:
+            self._prefetcher.top_up(step, self.uncommitted)
+
+    def commit(self) -> None:
+        self.feed.consume(self.uncommitted)
+        if self._prefetcher:
+            self._prefetcher.consume(self.uncommitted)
+        self.uncommitted = 0
+
+    def rewind(self) -> None:
+        self.uncommitted = 0

@@ -1,4 +1,4 @@
-"""The sampler's interface, and what every sampler does before and after its engine runs."""
+"""`Sampler`: turns prompts into requests for an engine, and the finished requests into groups."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -29,6 +29,8 @@ from groupwise.model.policy import Policy, TreePolicy
 from groupwise.model.vision import placeholder_ids
 from groupwise.types import Group, Prompt
 
+_ROWS_THAT_FILL_A_CPU = 128
+
 # Writes every request of every group to its end.
 Engine = Callable[[Sequence[list[Request]], SamplingParams, Exchange], None]
 
@@ -50,7 +52,7 @@ class Sampler:
         policy_version: int,
         rows: Sequence[int] = (),
     ) -> list[Group]:
-        """The same `seed` repeats the draws. No global random state is read or changed.
+        """Samples a group for each prompt. The same `seed` repeats the draws, and no global random state is used.
 
         `rows` are the prompts' places in their batch, if they are only a rank's share of it.
         """
@@ -69,7 +71,7 @@ class Sampler:
             for own, prompt, stop in zip(seeds, prompts, stops, strict=True)
         ]
         if self.agent is not None:
-            return self._play(self.agent, groups, settings, seeds, policy_version)
+            return self._episodes(self.agent, groups, settings, seeds, policy_version)
         with torch.no_grad():
             self.engine(groups, settings, no_exchange)
         return [
@@ -77,7 +79,7 @@ class Sampler:
             for prompt, requests in zip(prompts, groups, strict=True)
         ]
 
-    def _play(
+    def _episodes(
         self, agent: Agent, groups: list[list[Request]], settings: SamplingParams, names: list[str], policy_version: int
     ) -> list[Group]:
         played, at_once = [], max(agent.most_episodes // len(groups[0]), 1)
@@ -90,9 +92,6 @@ class Sampler:
         return played
 
 
-_ROWS_THAT_FILL_A_CPU = 128
-
-
 def make_sampler(
     policy: Policy,
     tokenizer: PreTrainedTokenizerBase,
@@ -100,7 +99,7 @@ def make_sampler(
     budget: TokenBudget,
     agent: Agent | None = None,
 ) -> Sampler:
-    """For the budget as it is now. The cache takes the memory that activations take in the update."""
+    """Builds the sampler for the present token budget. Its KV cache reuses the memory of the update's activations."""
     engine: Engine = GenerateEngine(partial(generate, policy))
     if isinstance(policy, TreePolicy):
         engine = TreeEngine(
@@ -112,6 +111,7 @@ def make_sampler(
 
 
 def token_rules(model: PreTrainedModel, chat: Chat) -> TokenRules:
+    """Finds the tokens that end a completion, and those that are never drawn."""
     stop, head = frozenset(declared_stop_ids(model, chat.tokenizer)), model.get_output_embeddings()
     head_size = getattr(head, "out_features", None) or model.config.get_text_config().vocab_size
     banned = {*placeholder_ids(model.config), *ids_without_text(chat.tokenizer, head_size) - stop}

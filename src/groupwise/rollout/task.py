@@ -1,14 +1,17 @@
-"""What a run's prompts, rewards, tools and environment amount to. All is checked before the weights load."""
+"""`Task`: how a run encodes prompts, plays episodes and scores them. It is checked before the weights load."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from random import Random
 from typing import Any
+from zlib import crc32
 
 from groupwise.config import TrainConfig
 from groupwise.data.chat.dialogue import ChatDialogue
 from groupwise.data.feed import Feed
 from groupwise.data.image_inputs import ImageEncoder
+from groupwise.data.masking import rollout_example, spans_in_prompt
 from groupwise.data.prompts import PromptEncoder
 from groupwise.engine.request import Request, StopRule
 from groupwise.engine.sampling_params import SamplingParams
@@ -20,7 +23,7 @@ from groupwise.model.loading import ModelSource
 from groupwise.model.vision import placeholder_ids
 from groupwise.rewards.answers import opens_reasoning
 from groupwise.rewards.scoring import Scorer, TrainerState
-from groupwise.types import Group, Prompt, Rollout, Scores
+from groupwise.types import Collected, Example, Group, Prompt, Rollout, Scores, group_ids_of
 
 _TRIAL_TEXT = "The answer is 1."
 
@@ -60,7 +63,20 @@ class Task:
                 on_error=config.on_reward_error,
             )
 
-    def feed(self, data: Any, settings: SamplingParams, shuffle: bool | None) -> Feed:
+    @cached_property
+    def vocabulary_checksum(self) -> int:
+        """A number that differs between tokenizers whose ids mean different things."""
+        ids = self.source.tokenizer.get_vocab()
+        return crc32(ascii(sorted(ids, key=ids.__getitem__)).encode())
+
+    def feed(self, data: Any, settings: SamplingParams, shuffle: bool | None, *, scored: bool = True) -> Feed:
+        """Opens `data` as prompts that leave room for a completion. If `scored`, it must suit the rewards too."""
+        checks = self if scored else _WithoutRewards(self)
+        limit = self.longest_prompt(settings)
+        return Feed(data, self.encode, checks, max_prompt_length=limit, shuffle=shuffle, seed=self._config.seed)
+
+    def longest_prompt(self, settings: SamplingParams) -> int | None:
+        """Checks the sampling settings against the model, and returns how many tokens they leave for a prompt."""
         if unknown := [token for token in settings.stop_token_ids if token >= self.vocabulary]:
             raise GroupwiseError(f"stop_token_ids has {unknown[0]}, but the model's ids end at {self.vocabulary - 1}.")
         if self.agent is None:
@@ -75,8 +91,7 @@ class Task:
                     f"{context} tokens. Lower it."
                 )
             limit = min(limit or context, context - settings.max_new_tokens)
-
-        return Feed(data, self.encode, self, max_prompt_length=limit, shuffle=shuffle, seed=self._config.seed)
+        return limit
 
     def check_prompt(self, prompt: Prompt) -> None:
         self.scorer.check_columns(prompt)
@@ -99,11 +114,22 @@ class Task:
         prompts = [replace(group.prompt, think_prefilled=self.think_prefilled(group.prompt)) for group in groups]
         return self.scorer([replace(group, prompt=p) for group, p in zip(groups, prompts, strict=True)], state)
 
+    def collected(self, scores: Scores) -> Collected:
+        """Returns each rollout of the scored groups as a row of the loss, by the masking strategy."""
+        examples = [example for group in scores.groups for example in self._examples(group)]
+        return Collected(examples, group_ids_of(scores.groups), scores)
+
+    def _examples(self, group: Group) -> list[Example]:
+        strategy, prompt = self._config.masking_strategy, group.prompt
+        in_prompt = spans_in_prompt(self.encode.chat, prompt) if strategy == "rlhf" else []
+        return [rollout_example(prompt.token_ids, each, strategy, in_prompt, prompt.images) for each in group.rollouts]
+
     def think_prefilled(self, prompt: Prompt) -> bool:
+        """Returns whether the chat template has opened the model's reasoning for it."""
         return opens_reasoning(self.source.tokenizer.decode(prompt.token_ids[-16:]))
 
     def try_out(self, prompt: Prompt) -> None:
-        """Start one episode and score one made-up group, so that a fault shows at once."""
+        """Starts one episode and scores one made-up group, so that a fault shows at once."""
         config, tokenizer = self._config, self.source.tokenizer
         token_ids = tuple(tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False))
         rollout = Rollout(token_ids, (0.0,) * len(token_ids), _TRIAL_TEXT, "stop", policy_version=0)
@@ -120,3 +146,19 @@ class Task:
         except GroupwiseError as error:
             error.args = (f"{error} This was a trial on {_TRIAL_TEXT!r}, which check_rewards=False turns off.",)
             raise
+
+
+@dataclass(frozen=True)
+class _WithoutRewards:
+    """The checks on rows that may never be scored."""
+
+    task: Task
+
+    def check_prompt(self, prompt: Prompt) -> None:
+        self.task.check_tokens(prompt.source, prompt.token_ids)
+
+    def check_rows(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
+        """Accepts any, since only the rewards ask something of the other columns."""
+
+    def reads(self, column: str) -> bool:
+        return False

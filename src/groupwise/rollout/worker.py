@@ -12,14 +12,13 @@ from groupwise.reporting.records import plain
 from groupwise.reporting.rollout_metrics import episode_metrics, length_metrics
 from groupwise.rewards.scoring import TrainerState
 from groupwise.rollout.backends import BuiltinBackend, VllmBackend
-from groupwise.rollout.dynamic_sampling import ScoredGroups
 from groupwise.rollout.sampler import Sampler
 from groupwise.rollout.task import Task
 from groupwise.runtime.distributed import STUCK_SECONDS, Ranks
 from groupwise.types import Group, Prompt, Rollout, Scores
 
 # By a prompt's place: the fields of it that an environment has changed, and its rollouts.
-Share = dict[int, tuple[dict[str, Any], tuple[Rollout, ...]]]
+Share = dict[int, tuple[dict[str, Any], Sequence[Rollout]]]
 
 _OF_THE_ROW = ("source", "columns", "pictures")  # every rank has read these itself
 _SPARE_SECONDS = 30  # beyond a call's own time limit, before its rank counts as stuck
@@ -27,7 +26,7 @@ _SPARE_SECONDS = 30  # beyond a call's own time limit, before its rank counts as
 
 @dataclass(frozen=True)
 class Assignment:
-    """Groups to be sampled. `step` is the number of optimizer steps so far."""
+    """Prompts to sample groups for, and this rank's share of them. `step` is the number of optimizer steps so far."""
 
     prompts: Sequence[Prompt]
     size: int
@@ -36,7 +35,7 @@ class Assignment:
     step: int
     places: list[int]  # of the prompts that are this rank's
 
-    def fill(self, sampler: Sampler) -> Share:
+    def sample(self, sampler: Sampler) -> Share:
         own = [self.prompts[place] for place in self.places]
         groups = sampler.sample(
             own, self.size, self.settings, seed=self.seed, policy_version=self.step, rows=self.places
@@ -53,12 +52,16 @@ class Assignment:
 
 @dataclass(frozen=True)
 class RolloutWorker:
+    """Samples and scores this rank's share of some groups, and exchanges the results with the other ranks."""
+
     task: Task
-    sampler: BuiltinBackend | VllmBackend
+    backend: BuiltinBackend | VllmBackend
     ranks: Ranks
     config: TrainConfig
 
-    def order(self, prompts: Sequence[Prompt], size: int, settings: SamplingParams, seed: str, step: int) -> Assignment:
+    def assign(
+        self, prompts: Sequence[Prompt], size: int, settings: SamplingParams, seed: str, step: int
+    ) -> Assignment:
         if self.ranks.size > 1 and len(set(self.ranks.gather(tokens_checksum(each.token_ids for each in prompts)))) > 1:
             raise GroupwiseError(
                 "The ranks have read different prompts. Give every rank the same data in the same order, with a fixed "
@@ -70,24 +73,21 @@ class RolloutWorker:
     def sample(
         self, prompts: Sequence[Prompt], size: int, settings: SamplingParams, seed: str, step: int
     ) -> list[Group]:
-        order = self.order(prompts, size, settings, seed, step)
+        assignment = self.assign(prompts, size, settings, seed, step)
         longest = max(STUCK_SECONDS, settings.episode_timeout, self.config.vllm_server_timeout)
         with self.ranks.limited(longest + _SPARE_SECONDS, "in sampling"):
-            return order.groups(self.sampler.each(step, order.fill))
+            return assignment.groups(self.backend.each(step, assignment.sample))
 
-    def score(self, groups: list[Group], step: int) -> Scores:
+    def score(self, groups: Sequence[Group], step: int, weights: Sequence[float] | None) -> Scores:
+        """Runs the rewards on the groups. `weights` are those of the rewards, for the totals."""
         own, state = self._own([1] * len(groups)), TrainerState(step, self.config.steps)
-
-        def score_own() -> tuple[list[int], Scores | None]:
-            scores = self.task.score([groups[place] for place in own], state) if own else None
-            return own, replace(scores, extras=plain(scores.extras)) if scores and self.ranks.size > 1 else scores
-
         longest = self.task.scorer.timeout or STUCK_SECONDS
         with self.ranks.limited(longest + _SPARE_SECONDS, "in a reward that reward_timeout has not ended"):
-            shares = [(places, scores) for places, scores in self.ranks.each(score_own) if scores]
-        joined = ScoredGroups.joined([ScoredGroups([groups[p] for p in places], scores) for places, scores in shares])
-        places = [place for places, _ in shares for place in places]
-        scores = joined.select(sorted(range(len(places)), key=places.__getitem__)).scores
+            shares = self.ranks.each(lambda: (own, self._score_own([groups[place] for place in own], state)))
+        parts = [replace(part, groups=[groups[place] for place in places]) for places, part in shares if part]
+        row_places = [place for places, _ in shares for place in places for _ in groups[place].rollouts]
+        in_order = sorted(range(len(row_places)), key=row_places.__getitem__)
+        scores = replace(Scores.joined(parts).select(in_order, groups), weights=weights)
         failures = scores.failed or any(rollout.failed for group in groups for rollout in group.rollouts)
         if not failures and all(score is None for column in scores.by_reward.values() for score in column):
             warn(
@@ -97,10 +97,17 @@ class RolloutWorker:
         return scores
 
     def metrics(self, groups: Sequence[Group], scores: Scores) -> dict[str, float]:
+        """Returns the metrics of the groups' lengths, episodes and failed rewards."""
         metrics, agent = length_metrics(groups), self.task.agent
         if agent is not None:
             metrics |= episode_metrics(groups, tools=bool(agent.toolbox.names))
         return metrics | ({"rewards/failed": scores.failed} if self.config.on_reward_error != "stop" else {})
+
+    def _score_own(self, groups: list[Group], state: TrainerState) -> Scores | None:
+        if not groups:
+            return None
+        scores = self.task.score(groups, state)
+        return replace(scores, extras=plain(scores.extras)) if self.ranks.size > 1 else scores
 
     def _own(self, costs: list[int]) -> list[int]:
         return [place for place, owner in enumerate(self.ranks.owners(costs)) if owner == self.ranks.rank]

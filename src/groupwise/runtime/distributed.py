@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from datetime import timedelta
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -28,7 +28,7 @@ class _Failure(NamedTuple):
 
 
 class Ranks:
-    """Every rank calls these methods in the same order."""
+    """The ranks of a run, and messages among them. Every rank calls these methods in the same order."""
 
     def __init__(self, group: dist.ProcessGroup | None = None, heartbeat: Heartbeat | None = None) -> None:
         self.group, self._heartbeat = group, heartbeat
@@ -37,7 +37,7 @@ class Ranks:
 
     @classmethod
     def joined(cls, device: torch.device) -> "Ranks":
-        """Those that torchrun started, or the program itself. Otherwise, this process alone."""
+        """Joins the ranks that torchrun or the program itself started. Without any, this process is the only rank."""
         if not dist.is_available() or not (dist.is_initialized() or "TORCHELASTIC_RUN_ID" in os.environ):
             return cls()
         if device.type not in ("cpu", "cuda"):
@@ -49,6 +49,7 @@ class Ranks:
         return _ranks_of(dist.group.WORLD)
 
     def watched(self) -> AbstractContextManager[None]:
+        """Ends this process if another rank dies within the block."""
         return nullcontext() if self._heartbeat is None else self._heartbeat.watched()
 
     def limited(self, seconds: float, what: str) -> AbstractContextManager[None]:
@@ -56,7 +57,7 @@ class Ranks:
         return nullcontext() if self._heartbeat is None or self.size == 1 else self._heartbeat.limited(seconds, what)
 
     def each(self, work: Callable[[], Result], *, stoppable: bool = True) -> list[Result]:
-        """Every rank's result. An error on one is raised on all, and so is a signal if the work is `stoppable`."""
+        """Runs `work` on every rank and returns all results. An error, or a signal if `stoppable`, is raised on all."""
         try:
             with interruptible(stoppable):
                 result = work()
@@ -67,19 +68,25 @@ class Ranks:
         return self.gather(result)
 
     def lead(self, work: Callable[[], Result]) -> Result:
-        """The first rank does it for all."""
+        """Runs `work` on the first rank, and returns its result on all."""
         results: list[Any] = self.each(work if self.leads else lambda: None, stoppable=False)
         return results[0]
 
     def gather(self, value: Result) -> list[Result]:
         return [value] if self.group is None else self._exchange(value, None)
 
+    def announce(self, error: GroupwiseError) -> None:
+        """Raises `error` on the other ranks, at their next message. This rank goes on."""
+        if self.group is not None:
+            with suppress(GroupwiseError):
+                self._exchange(None, error)
+
     def all_have(self, error: BaseException) -> bool:
-        """Whether every rank is raising it, so that they can still act together."""
+        """Returns whether every rank is raising `error`, so that they can still act together."""
         return self.group is None or hasattr(error, "on_every_rank")
 
     def owners(self, costs: Sequence[int]) -> list[int]:
-        """A rank for each item: the largest first, to the rank with the least so far."""
+        """Picks a rank for each item: the largest first, to the rank with the least so far."""
         owners, loads = [0] * len(costs), [0] * self.size
         for item in sorted(range(len(costs)), key=lambda item: -costs[item]):
             owners[item] = owner = loads.index(min(loads))
@@ -112,6 +119,6 @@ class Ranks:
 
 @cache
 def _ranks_of(_world: object) -> Ranks:
-    """Through gloo whatever the device, since these messages are on the host."""
+    """Makes the process groups, on gloo whatever the device, since these messages are on the host."""
     messages, beats = (dist.new_group(backend="gloo", timeout=_NEVER) for _ in range(2))
     return Ranks(messages, Heartbeat(beats))

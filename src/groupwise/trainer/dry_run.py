@@ -1,4 +1,4 @@
-"""One batch, sampled, scored and taken through an update that moves nothing: what a run will be like."""
+"""Takes one batch through an update that moves nothing, to show what a run will be like."""
 
 from dataclasses import dataclass
 from math import ceil
@@ -8,8 +8,10 @@ import torch
 
 from groupwise.errors import GroupwiseError
 from groupwise.learner.batch import Batch
+from groupwise.rollout.online import OnlineData
 from groupwise.runtime.device import peak_memory
-from groupwise.trainer.run import Loop
+from groupwise.trainer import loop
+from groupwise.trainer.trainer import Trainer
 from groupwise.types import Collected
 
 
@@ -17,22 +19,21 @@ from groupwise.types import Collected
 class DryRun:
     collected: Collected
     batch: Batch
-    metrics: dict[str, float]
     steps_left: int
     seconds: tuple[float, float]  # of those steps: with this batch's share of tied groups, and with none
     peak_bytes: int
 
 
-def dry_run(loop: Loop) -> DryRun:
-    """The loop cannot train afterwards."""
-    config, learner, step = loop.config, loop.learner, loop.position.step
-    with loop.worker.ranks.watched(), loop.worker.sampler.in_use(), loop.batches.in_use():
-        started = perf_counter()
-        if (collected := loop.batches.collect(step)) is None:
+def dry_run(trainer: Trainer) -> DryRun:
+    """Samples, scores and times one batch. Nothing is written, and the trainer cannot train afterwards."""
+    run, learner = trainer._run, trainer._run.learner
+    with run.ranks.watched(), run.in_use():
+        if isinstance(run.data, OnlineData) and not run.data.has_prompts():
             raise GroupwiseError("The data has run out, so there is no batch to check.")
-        batch = Batch.of(collected.examples, collected.group_ids, loop.objective, whole=learner.has_router_loss)
-        updates = batch.updates(config.steps_per_generation, config.num_iterations)
-        learner.prepare(batch, collected.scores, updates)
+        started = perf_counter()
+        batch = loop.next_batch(trainer)
+        parts = list(trainer.minibatches(batch))
+        learner.fill_old_logps(but=parts[0].rows)
         a_batch = perf_counter() - started
 
         # Tied rows are skipped, so later batches can cost more than this one.
@@ -40,11 +41,13 @@ def dry_run(loop: Loop) -> DryRun:
         for _ in range(2):  # the first pays for compiling, and for the optimizer's state
             learner.optimizer.hold_still()
             started = perf_counter()
-            learner.update(batch, updates[0], step + 1)
+            trainer.forward_backward(parts[0])
+            learner.optim_step(run.state.step + 1)
         an_update, batch.advantages = perf_counter() - started, advantages
 
-    steps = config.steps - step
-    fixed = a_batch * ceil(steps / len(updates))
-    trained = len(learner.rows_to_train(batch, list(range(len(batch.rows))))) / max(int(batch.mask.any(1).sum()), 1)
+    steps, rows = run.config.steps - run.state.step, range(len(batch))
+    fixed = a_batch * ceil(steps / len(parts))
+    trained = len(learner.call_on(batch).rows_to_train(rows)) / max(len(batch.live(rows)), 1)
     seconds = (fixed + steps * an_update * min(trained, 1), fixed + steps * an_update)
-    return DryRun(collected, batch, collected.consume(), steps, seconds, peak_memory(loop.device))
+    assert batch.collected is not None
+    return DryRun(batch.collected, batch, steps, seconds, peak_memory(learner.device))

@@ -1,84 +1,64 @@
-"""One step of the loop: sample, score and weigh if the last batch is used up, and then update."""
+"""The built-in training loop. It is a user's loop, with dynamic sampling and checkpoints in mid-batch added."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from time import perf_counter
+from functools import partial
+from typing import TYPE_CHECKING
 
-import torch
-
-from groupwise.checkpoint.state import Pending, TrainState
-from groupwise.config import TrainConfig
-from groupwise.errors import warn
-from groupwise.learner.batch import Batch
-from groupwise.learner.learner import Learner
-from groupwise.objective.objective import Objective
+from groupwise.checkpoint.state import Pending
+from groupwise.errors import GroupwiseError
+from groupwise.learner.batch import Batch, Minibatch
+from groupwise.rollout.dynamic_sampling import with_ties_replaced
 from groupwise.rollout.offline import OfflineData
-from groupwise.rollout.online import OnlineData
-from groupwise.runtime.rng import random_state
-from groupwise.trainer.stalls import StallGuard
-from groupwise.types import Collected, Metrics, Scores
+from groupwise.types import Scores
 
-Record = Callable[[Collected, Batch], object]
+if TYPE_CHECKING:
+    from groupwise.trainer.trainer import Trainer
 
 
-@dataclass
-class Stepper:
-    config: TrainConfig
-    objective: Objective
-    batches: OnlineData | OfflineData
-    learner: Learner
-    position: TrainState = field(default_factory=TrainState, kw_only=True)
-    stalls: StallGuard = field(default_factory=StallGuard, kw_only=True)
+def train(trainer: "Trainer") -> None:
+    """Takes the steps that are left."""
+    run = trainer._run
+    if run.data is None or not (run.task.scorer.names or isinstance(run.data, OfflineData)):
+        raise GroupwiseError(
+            f"train() has no {'data' if run.data is None else 'rewards'}. Give the Trainer data and rewards, an "
+            "environment, or conversations. Without them, write a loop of your own over trainer.steps()."
+        )
+    with run.running():
+        while run.goes_on() and (part := next_minibatch(trainer)) is not None:
+            take_step(trainer, part)
 
-    @property
-    def device(self) -> torch.device:
-        return self.learner.device
 
-    def advance(self, record: Record) -> bool:
-        """Leaves the step's metrics in `position.unlogged`, unless the data has run out. `record` gets a new batch."""
-        self.stalls.check()
-        position, started = self.position, perf_counter()
-        times = {"time/sampling": 0.0, "time/rewards": 0.0} | ({} if position.pending else self._collect(record))
-        if position.pending is None:
-            warn(f"The data ran out after {position.step} of {self.config.steps} steps.")
-            return False
-        self._update(position.pending, started, times)
-        return True
+def take_step(trainer: "Trainer", part: Minibatch) -> None:
+    """Updates the weights on one minibatch, and then logs, evaluates and saves."""
+    trainer.forward_backward(part)
+    trainer.optim_step()
+    trainer._run.after_steps()
 
-    def _collect(self, record: Record) -> Metrics:
-        """Get and weigh the next batch. Returns the time that sampling and scoring took."""
-        config, position = self.config, self.position
-        if (collected := self.batches.collect(position.step)) is None:
-            return {}
-        whole, scores = self.learner.has_router_loss, collected.scores
-        batch = Batch.of(collected.examples, collected.group_ids, self.objective, whole=whole)
-        if not batch.mask.any() and not collected.groups:  # the diagnosis covers sampled ones
-            warn(
-                "Every completion of a batch was cut off when it was sampled and masked, so it teaches nothing. "
-                "Set the objective's mask_truncated_completions to False."
-            )
-        updates = batch.updates(config.steps_per_generation, config.num_iterations)
-        self.learner.prepare(batch, scores, updates)
 
-        position.tokens += collected.tokens
-        metrics = collected.consume() | {"num_tokens": position.tokens}
-        position.pending = Pending(batch, updates, metrics, scores.metrics, supervised=not scores.by_reward)
-        position.random = random_state(self.device)
-        self.stalls.add_batch(collected, batch)
-        record(collected, batch)
-        self.batches.look_ahead(position.step)
-        return collected.times
+def next_batch(trainer: "Trainer") -> Batch:
+    """Samples a batch, scores it, and computes its advantages."""
+    if isinstance(data := trainer._run.data, OfflineData):
+        return trainer._run.prepare(data.next_batch(trainer.objective))
+    groups = trainer.sample()
+    scores = trainer.score(groups)
+    if not (rounds := trainer.config.resample_rounds):
+        return trainer.prepare(groups, scores)
+    groups, scores, counts = with_ties_replaced(scores, partial(_more_scored_groups, trainer), rounds)
+    batch = trainer.prepare(groups, scores)
+    batch.metrics |= counts
+    return batch
 
-    def _update(self, pending: Pending, started: float, times: Metrics) -> None:
-        position, batch, rows = self.position, pending.batch, pending.updates[0]
-        about_update = self.learner.update(batch, rows, position.step + 1)
-        self.stalls.add_update(len(rows), about_update.get("grad_norm", 0))
-        position.step += 1
-        del pending.updates[0]
-        position.pending = pending if pending.updates else None
-        if pending.supervised:
-            about_update["nll"] = float(-batch.old_logps[rows][batch.mask[rows]].mean())
-        elapsed = perf_counter() - started
-        times |= {"time/update": elapsed - sum(times.values()), "step_time": elapsed}
-        position.unlogged = {"step": position.step} | pending.metrics | about_update | times
-        position.unlogged = Scores({}, metrics=pending.logged).beside(position.unlogged)
+
+def next_minibatch(trainer: "Trainer") -> Minibatch | None:
+    """Returns the next step's rows, or None if the data has run out. A checkpoint holds the batch until it is used."""
+    run = trainer._run
+    if (pending := run.state.pending) is None:
+        if not run.has_data():
+            return None
+        batch = next_batch(trainer)
+        run.hold(pending := Pending(batch, [part.rows for part in trainer.minibatches(batch)]))
+    return Minibatch(pending.batch, pending.updates[0])
+
+
+def _more_scored_groups(trainer: "Trainer", count: int) -> Scores | None:
+    groups = trainer._run.sample_data(count, trainer.config.group_size, trainer.config.sampling())
+    return trainer.score(groups) if groups else None

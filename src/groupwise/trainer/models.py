@@ -1,7 +1,7 @@
-"""From the checked sources to the policy and the reference, on their device and parallel over the ranks."""
+"""Loads the policy and the reference, picks their path and speed-ups, and spreads them over the ranks."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,13 +11,13 @@ from groupwise.checkpoint.fingerprints import fingerprints, weights_checksum
 from groupwise.config import TrainConfig
 from groupwise.engine.speedups import BF16, offered, sped_up
 from groupwise.engine.startup_check import check_images, choose_policy
-from groupwise.engine.vllm.server_info import Server, checked_server, rounding_gap
 from groupwise.errors import GroupwiseError, warn
 from groupwise.learner.reference import frozen_copy
 from groupwise.model.backbone import Speedup
 from groupwise.model.kernels.linear import keep_fewer_kernels
 from groupwise.model.loading import ModelSource, check_trainable
 from groupwise.model.lora import unwrapped
+from groupwise.model.memory import TokenBudget
 from groupwise.model.moe import Routers
 from groupwise.model.parallel import ReplicatedModel, ShardedModel, start_alike
 from groupwise.model.policy import PlainPolicy, Policy, TreePolicy
@@ -29,6 +29,14 @@ from groupwise.runtime.distributed import Ranks
 _LAYER_STEPS_WORTH_COMPILING = 60_000
 
 
+@dataclass(frozen=True)
+class Models:
+    parallel: ReplicatedModel  # the policy, as it lies across the ranks
+    reference: Policy | None
+    start: Mapping[str, Any]  # what tells these starting weights from others
+    budget: TokenBudget
+
+
 def loaded_models(
     task: Task,
     other: ModelSource | None,
@@ -38,8 +46,8 @@ def loaded_models(
     config: TrainConfig,
     shows_pictures: bool,
     say: Callable[[list[str]], None],
-) -> tuple[ReplicatedModel, Policy | None, dict[str, Any]]:
-    """The policy, the reference, and what tells these starting weights from others. `other` is a `ref_model`."""
+) -> Models:
+    """Loads the weights. `other` is a `ref_model`, and `say` prints which speed-ups the run must do without."""
     model = task.source.load(device, config.seed)
     check_trainable(model)
     keep_freed_memory()
@@ -61,11 +69,13 @@ def loaded_models(
         if isinstance(each, PlainPolicy):
             warn(f"{name} runs on padded rows, which is slower than the prefix tree, because {each.reason}.")
     parallel = ShardedModel(model, policy, ranks, reference) if config.fsdp else ReplicatedModel(model, policy, ranks)
-    return parallel, reference, start
+    return Models(
+        parallel, reference, start, TokenBudget(policy, config.token_budget, ranks.size if config.fsdp else 1)
+    )
 
 
 def checked_policy(model: PreTrainedModel, task: Task, shows_pictures: bool) -> Policy:
-    """On the tree if it is right there: with pictures too, if the run has any."""
+    """Returns the policy on the prefix tree if it is right there, with pictures too if the run has any."""
     policy, image_encoder = choose_policy(model), task.encode.image_encoder
     if image_encoder is None:
         return policy
@@ -85,7 +95,7 @@ def checked_policy(model: PreTrainedModel, task: Task, shows_pictures: bool) -> 
 def sped_up_policy(
     policy: Policy, config: TrainConfig, context_length: int | None, say: Callable[[list[str]], None]
 ) -> Policy:
-    """Says which speed-ups it has to do without. One that the config asks for is an error instead."""
+    """Adds the speed-ups that pass their check. If one that the config asks for fails, that is an error."""
     model, checkpoints_pictures = policy.model, config.gradient_checkpointing is not False
     policy = replace(policy, bf16=pick_bf16(model.device, config.bf16), checkpoints_pictures=checkpoints_pictures)
     if model.dtype == torch.float64:
@@ -110,7 +120,7 @@ def sped_up_policy(
 
 
 def _compiles(policy: Policy, config: TrainConfig) -> bool:
-    """By a count and not by timing, so that a run repeats."""
+    """Whether to use torch.compile. Decided from the run's size, not by timing, so that runs are reproducible."""
     if Routers.of(policy.model) is not None:
         if config.torch_compile:
             raise _cannot("torch_compile", "compiled layers would hide what a mixture of experts' routers choose")
@@ -124,16 +134,3 @@ def _compiles(policy: Policy, config: TrainConfig) -> bool:
 
 def _cannot(option: str, reason: str) -> GroupwiseError:
     return GroupwiseError(f"{option}=True cannot take effect: {reason}. Leave it unset, or set it to False.")
-
-
-def largest_gap(policy: Policy, server: Server | None, config: TrainConfig) -> float | None:
-    """None where a gap is to be expected: a server's log-probs are those after the filters, and may be stale."""
-    return None if server and (config.active_filters or config.max_staleness) else rounding_gap(policy, server)
-
-
-def server_of(source: ModelSource, config: TrainConfig) -> Server | None:
-    """Returns the run's vLLM server, once it has been checked, or None if the built-in engine samples."""
-    if config.vllm_server_base_url is None:
-        return None
-    longest = config.max_prompt_length and config.max_prompt_length + config.max_new_tokens
-    return checked_server(config.vllm_server_base_url, config.vllm_server_timeout, source, longest)

@@ -1,165 +1,361 @@
-"""The loop: take a step, and log it. Between any two of its changes, the run can be saved."""
+"""`Run`: a trainer's parts and state, and what happens between its steps: logging, evaluation and checkpoints.
+
+Whatever is drawn from the data counts only once it is committed, together with the step or the held batch that uses
+it. So after an error or a signal the run can be rewound and saved, and goes on as if it had not been interrupted.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from groupwise.checkpoint.manager import CheckpointManager
 from groupwise.checkpoint.resume_checks import AnotherRun, optimizer_differences, weights_difference
-from groupwise.checkpoint.state import Checkpointable
-from groupwise.errors import CannotWrite, Diverged, FolderTaken, GroupwiseError
+from groupwise.checkpoint.state import Checkpointable, Drawn, Pending, TrainState
+from groupwise.config import TrainConfig
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.errors import CannotWrite, Diverged, FolderTaken, GroupwiseError, warn
 from groupwise.evaluation.evaluation import Evaluation
+from groupwise.evaluation.metrics import HeldOut
 from groupwise.learner.batch import Batch
+from groupwise.learner.learner import Learner
 from groupwise.reporting.diagnosis.faults import Monitor
 from groupwise.reporting.progress import Progress
 from groupwise.reporting.records import group_records
 from groupwise.reporting.trackers import Trackers
+from groupwise.rollout.offline import OfflineData
+from groupwise.rollout.online import OnlineData
+from groupwise.rollout.task import Task
 from groupwise.rollout.worker import RolloutWorker
+from groupwise.runtime.distributed import Ranks
 from groupwise.runtime.rng import random_state, random_state_kept, set_random_state
 from groupwise.runtime.signals import Abandoned, held_back
-from groupwise.trainer.loop import Stepper
-from groupwise.types import Collected, Metrics
+from groupwise.trainer.models import Models
+from groupwise.trainer.stalls import StallGuard
+from groupwise.trainer.step import StepTimer, step_row, with_logged
+from groupwise.trainer.user_loop import Body, can_save_after_leaving
+from groupwise.types import Collected, Group, Metrics, Prompt, rollouts_of
+
+_MOST_UNCOMMITTED_BATCHES = 16  # outside a run, where a program may only sample
 
 
 @dataclass
-class Loop(Stepper):
+class Run:
+    config: TrainConfig
+    task: Task
+    ranks: Ranks
+    models: Models
     worker: RolloutWorker
+    data: OnlineData | OfflineData | None
+    learner: Learner
     evaluation: Evaluation | None
     checkpoints: CheckpointManager | None
-    snapshots: Checkpointable
-    watch: Monitor
+    checkpointable: Checkpointable
+    monitor: Monitor
     trackers: Trackers
     progress: Progress
     callbacks: Sequence[Callable[[Metrics], object]]
-    history: list[Metrics] = field(default_factory=list)
-    _is_running: bool = field(default=False, init=False)
 
-    def run(self) -> None:
-        position = self.position
-        with ExitStack() as closing, self._kept_safe(), self.progress.running(position.step - bool(position.unlogged)):
-            if self.trackers.names and len(self.history) < self.config.steps:
-                self.worker.ranks.lead(partial(self.trackers.open, len(self.history), closing))
-            self._log()
-            while position.step < self.config.steps and self.advance(self._record):
-                self._log()
-            self.stalls.check()
+    state: TrainState = field(default_factory=TrainState, init=False)
+    history: list[Metrics] = field(default_factory=list, init=False)
+    stalls: StallGuard = field(default_factory=StallGuard, init=False)
+    drawn: Drawn = field(default=Drawn(), init=False)  # the state's counts, and what is not committed yet
+    body: Body | None = field(default=None, init=False)  # while that of a user's loop runs
+    is_running: bool = field(default=False, init=False)  # within train() or steps()
+    is_stopping: bool = field(default=False, init=False)
+    _timer: StepTimer | None = field(default=None, init=False)
+    # What `Trainer.log` was given, for the step that is not logged yet and for the one to come.
+    _logged_last: Metrics = field(default_factory=dict, init=False)
+    _logged_next: Metrics = field(default_factory=dict, init=False)
 
-    def resume(self, saved: Mapping[str, Any]) -> None:
-        """`saved` is the part "run" of the checkpoint that the checkpoints found."""
-        assert self.checkpoints and self.checkpoints.resumed
-        checkpoint, snapshots = self.checkpoints.resumed, self.snapshots
-        if which := weights_difference(saved["start"], snapshots.start, partial(snapshots.has_weights_of, checkpoint)):
-            raise AnotherRun.in_folder(self.checkpoints.path, which)
-        if other := optimizer_differences(checkpoint, saved, self.learner.optimizer):
-            raise AnotherRun.in_folder(self.checkpoints.path, f"of another recipe: {'; '.join(other.values())}")
-        snapshots.start = saved["start"]  # this model may have been trained in place
-        self.position, changed = snapshots.restore(checkpoint, saved)
-        step, done = self.position.step, self.position.unlogged is None
-        self.history = [each for each in self.checkpoints.history if each["step"] < step or done]
-        self.checkpoints.log_sizes = saved["log_sizes"]
-        note = f" It matches an unbroken run only to rounding, since these changed: {', '.join(changed)}."
-        self.progress.say(
-            [f"Resuming {self.checkpoints.path} after step {step} of {self.config.steps}." + note * bool(changed)]
-        )
-        self._compare_held_out(saved.get("held_out"))
+    # Within a step
 
-    def evaluate(self, evaluation: Evaluation) -> Metrics:
-        with random_state_kept(self.device):
-            return evaluation.measure(self.worker, self.position.step, self.objective.reward_weights)[1]
+    @contextmanager
+    def working(self, *, begins_step: bool = True) -> Iterator[StepTimer]:
+        """Surrounds a public call that all ranks make together."""
+        timer = self._timer or StepTimer()
+        if begins_step:
+            self._timer = timer
+        with self.ranks.watched(), self.body.calling() if self.body else nullcontext():
+            yield timer
 
-    def is_whole_after(self, error: BaseException) -> bool:
-        """Whether the run is in one piece, and every rank will take part in saving it."""
-        hopeless = isinstance(error, Abandoned | Diverged | FolderTaken) or self.learner.half_updated
-        return not hopeless and self.worker.ranks.all_have(error)
+    def has_data(self) -> bool:
+        """Returns False, with a warning, once a stream has run out."""
+        if not isinstance(self.data, OnlineData) or self.data.has_prompts():
+            return True
+        warn(f"The data ran out after {self.state.step} of {self.config.steps} steps.")
+        return False
 
-    def save_in_place_of_the_main_thread(self, error: GroupwiseError) -> None:
-        """The other ranks get `error`, and take part in the checkpoint as after any other."""
+    @property
+    def has_uncommitted_data(self) -> bool:
+        return self.data is not None and self.data.uncommitted > 0
 
-        def fail() -> None:
-            raise error
-
-        with suppress(GroupwiseError):
-            self.worker.ranks.each(fail)
-        if self._is_running and self._save():
-            self._say_saved()
-
-    def _say_saved(self) -> None:
-        self.progress.say([f"Step {self.position.step} has a checkpoint. The same command continues from it."])
-
-    def _compare_held_out(self, saved: Mapping[str, Any] | None) -> None:
-        """Figures from other held-out data cannot pick the best checkpoint."""
-        if saved is None or self.checkpoints is None:
-            return
-        if (ours := self.snapshots.held_out) is None or ours["checksum"] == saved["checksum"]:
-            self.snapshots.held_out = saved
-        else:
-            self.snapshots.held_out = {**ours, "after": len(self.history)}
-            self.progress.say(
-                ["The held-out data or its settings have changed, so the best checkpoint is picked anew."]
+    def sample_data(self, count: int, size: int, params: SamplingParams) -> list[Group]:
+        """Samples groups for the data's next prompts. Returns none if it has run out."""
+        assert isinstance(self.data, OnlineData)
+        config, step, before = self.config, self.state.step, self.drawn.prompts
+        if not self.is_running and self.data.uncommitted >= _MOST_UNCOMMITTED_BATCHES * config.prompts_per_batch:
+            self.commit()
+        with self.working() as timer, timer.timing("time/sampling"), self.worker.backend.in_use():
+            groups = self.data.sample(count, size, params, f"{config.seed}/{step}" + f"+{before}" * bool(before), step)
+        if groups and not (step or before) and all(each.finish_reason == "error" for each in rollouts_of(groups)):
+            raise GroupwiseError(
+                "The environment's step raised in every episode of the first batch; the warning above says why. It "
+                "must answer any text that a model can write."
             )
-        self.checkpoints.best_after = self.snapshots.held_out["after"]
+        self.drawn = replace(self.drawn, prompts=before + len(groups))
+        return self._counted(groups, params)
 
-    def _record(self, collected: Collected, batch: Batch) -> None:
-        if self.checkpoints:
-            weights = self.objective.reward_weights
-            advantages = batch.advantages.view(len(batch.rows), -1)[:, 0].tolist()
-            self.checkpoints.add(
-                "rollouts.jsonl", group_records(collected.groups, collected.scores, advantages, weights)
+    def sample_prompts(self, prompts: Sequence[Prompt], size: int, params: SamplingParams) -> list[Group]:
+        """Samples groups for a user's own prompts, with seeds that leave the draws for the data as they are."""
+        step, calls = self.state.step, self.drawn.calls_with_rows
+        with self.working() as timer, timer.timing("time/sampling"), self.worker.backend.in_use():
+            groups = self.worker.sample(prompts, size, params, f"{self.config.seed}/{step}/rows+{calls}", step)
+        self.drawn = replace(self.drawn, calls_with_rows=calls + 1)
+        return self._counted(groups, params)
+
+    def prepare(self, collected: Collected) -> Batch:
+        with self.working():
+            batch = self.learner.prepare(collected)
+            if not collected.scores.groups:
+                self._count_tokens(sum(len(each.token_ids) for each in collected.examples))
+                if not batch.mask.any():  # the diagnosis covers sampled ones
+                    warn(
+                        "Every completion of a batch was cut off when it was sampled and masked, so it teaches "
+                        "nothing. Set the objective's mask_truncated_completions to False."
+                    )
+            elif self.is_running and isinstance(self.data, OnlineData):
+                self.data.prefetch(self.state.step)
+        return batch
+
+    def hold(self, pending: Pending) -> None:
+        """Makes a batch a part of the run's state, so that a checkpoint can be written between its updates."""
+        self.state.pending = pending
+        self.keep_random_state()
+        self.commit([pending.batch])
+
+    def optim_step(self) -> Metrics:
+        """Commits what was drawn, updates the weights, and returns the step's row of metrics."""
+        state, calls = self.state, list(self.learner.calls)
+        batches = list(dict.fromkeys(call.batch for call in calls))
+        with self.working() as timer, nullcontext() if self.is_running else self._holding_the_folder():
+            if self.body is not None:
+                self.body.begin_step(len(calls))
+            self.log_last_step(evaluates=False, with_later_values=False)
+            self.commit(batches)
+            update = self.learner.optim_step(state.step + 1)
+            self.stalls.add_update(sum(len(call.rows) for call in calls), update.get("grad_norm", 0))
+            state.step += 1
+            state.drawn = self.drawn = Drawn(self.drawn.tokens)
+            if state.pending is not None and state.pending.batch in batches:
+                del state.pending.updates[0]
+                state.pending = state.pending if state.pending.updates else None
+            place = (self.data.metrics if self.data else {}) | {"num_tokens": state.drawn.tokens}
+            self._timer, state.unlogged = None, step_row(state.step, batches, place | update | timer.metrics)
+            self._logged_last, self._logged_next = self._logged_next, {}
+            row = with_logged(state.unlogged, [self._logged_last])
+            if not self.is_running:
+                state.random = None
+                self.log_last_step(evaluates=True)
+        return row
+
+    def log(self, values: Metrics) -> None:
+        """Adds to the last step's metrics until work on the next begins, and then to the next one's."""
+        is_for_the_last = self.state.unlogged is not None and self._timer is None
+        (self._logged_last if is_for_the_last else self._logged_next).update(values)
+
+    def commit(self, batches: Sequence[Batch] = ()) -> None:
+        """Moves the data on past what was drawn, and writes the rollouts of new `batches` to the run folder."""
+        self.state.drawn = self.drawn
+        if self.data is not None:
+            self.data.commit()
+        for batch in batches:
+            if batch.is_recorded or batch.collected is None:
+                continue
+            batch.is_recorded = True
+            self.stalls.add_batch(batch.collected, batch)
+            if self.checkpoints:
+                advantages = batch.advantages.view(len(batch), -1)[:, 0].tolist()
+                self.checkpoints.add("rollouts.jsonl", group_records(batch.collected.scores, advantages))
+
+    def rewind(self) -> None:
+        """Undoes all since the last commit: the draws, and any gradients."""
+        self.drawn, self._timer = self.state.drawn, None
+        self.learner.drop_gradients()
+        if self.data is not None:
+            self.data.rewind()
+
+    def keep_random_state(self) -> None:
+        self.state.random = random_state(self.learner.device)
+
+    def _counted(self, groups: Sequence[Group], params: SamplingParams) -> list[Group]:
+        """Counts the groups' tokens, and records in them the tokenizer and temperature that they came from."""
+        self._count_tokens(sum(len(g.prompt.token_ids) + len(r.token_ids) for g in groups for r in g.rollouts))
+        return [
+            Group(
+                replace(group.prompt, vocabulary=self.task.vocabulary_checksum),
+                tuple(replace(rollout, temperature=params.temperature) for rollout in group.rollouts),
             )
+            for group in groups
+        ]
 
-    def _log(self) -> None:
-        position, config, ranks = self.position, self.config, self.worker.ranks
-        if (metrics := position.unlogged) is None:
-            return
-        if self.evaluation and (
-            position.step == config.steps or position.step % (config.eval_steps or config.steps) == 0
+    def _count_tokens(self, tokens: int) -> None:
+        self.drawn = replace(self.drawn, tokens=self.drawn.tokens + tokens)
+
+    # Between steps
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds a training loop. However the block ends, a checkpoint follows if one can."""
+        if self.is_running:
+            raise GroupwiseError("This trainer is in train() or steps() already. Let that loop end first.")
+        if self.learner.calls:
+            warn("Gradients were left by forward_backward without an optim_step. The run begins without them.")
+        state = self.state
+        with ExitStack() as trackers, self.ranks.watched(), held_back(sigterm_too=bool(self.checkpoints)):  # noqa: SIM117
+            with self._holding_the_folder():
+                self.rewind()
+                if state.random is not None:
+                    set_random_state(state.random, self.learner.device)
+                self.keep_random_state()
+                self.is_running, self.is_stopping = True, False
+                try:
+                    with self.in_use(), self.progress.running(state.step - bool(state.unlogged)):
+                        if self.trackers.names and len(self.history) < self.config.steps:
+                            self.ranks.lead(partial(self.trackers.open, len(self.history), trackers))
+                        self.after_steps()
+                        yield
+                except BaseException as error:
+                    self.save_after(error)
+                    raise
+                finally:
+                    self.is_running, self.body = False, None
+                    self.rewind()
+                self._save()
+                state.random = None
+
+    @contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Keeps the server's weights, the reward workers and the prefetched groups from one call to the next."""
+        with (
+            self.worker.backend.in_use(),
+            self.task.scorer.in_use(),
+            self.data.in_use() if self.data else nullcontext(),
         ):
-            metrics = metrics | {f"eval/{name}": value for name, value in self.evaluate(self.evaluation).items()}
+            yield
+
+    def goes_on(self) -> bool:
+        """Returns whether to take more steps. Raises a signal that has been waiting, or that the run has stalled."""
+        self.stalls.check()
+        return not any(self.ranks.each(lambda: self.is_stopping)) and self.state.step < self.config.steps
+
+    def after_steps(self) -> None:
+        """Logs the last step, and evaluates and saves if either has come due since this was last called."""
+        since, has_stepped = self.state.checked_step, self.state.unlogged is not None
+        self.commit()
+        self.keep_random_state()
+        try:
+            self.log_last_step(evaluates=True)
+        finally:
+            self.keep_random_state()  # a callback may have drawn from it
+        if has_stepped and self.checkpoints and self.checkpoints.is_due(since, self.state.step, self.history):
+            self._save()
+        if has_stepped and not self.learner.calls:
+            self._timer = None
+
+    def log_last_step(self, *, evaluates: bool, with_later_values: bool = True) -> None:
+        """Adds the last step's row to the history, the run folder and the trackers, and calls the callbacks."""
+        state, config = self.state, self.config
+        if state.unlogged is None:
+            return
+        if with_later_values:
+            self._logged_last, self._logged_next = self._logged_last | self._logged_next, {}
+        logged, self._logged_last = self._logged_last, {}
+        metrics = state.unlogged = with_logged(state.unlogged, self.ranks.gather(logged))
+        if evaluates:
+            every = config.eval_steps or config.steps
+            is_due = (
+                state.step // every > state.checked_step // every or state.checked_step < config.steps <= state.step
+            )
+            if self.evaluation and is_due:
+                metrics = metrics | {f"eval/{name}": value for name, value in self.evaluate(self.evaluation)[1].items()}
+            state.checked_step = state.step
         self.history.append(metrics)
-        position.unlogged = None
+        state.unlogged = None
         if self.checkpoints:
             self.checkpoints.add("metrics.jsonl", [metrics])
         self.progress.step(metrics)
-        self.watch.check(self.history)
-        try:
-            ranks.each(partial(self._call_back, metrics))
-        finally:
-            position.random = random_state(self.device)
-        if self.checkpoints and self.checkpoints.is_due(position.step, self.history):
-            self._save()
+        self.monitor.check(self.history)
+        self.ranks.each(partial(self._call_back, metrics))
+
+    def evaluate(self, evaluation: Evaluation) -> tuple[HeldOut, Metrics]:
+        """Runs an evaluation, and leaves the random generators as they were."""
+        with self.working(begins_step=False), self.worker.backend.in_use(), random_state_kept(self.learner.device):
+            return evaluation.measure(self.worker, self.state.step, self.learner.objective.reward_weights)
 
     def _call_back(self, metrics: Metrics) -> None:
         self.trackers.log(metrics)
         for callback in self.callbacks:
             callback(dict(metrics))
 
-    @contextmanager
-    def _kept_safe(self) -> Iterator[None]:
-        """However the block ends, a checkpoint follows if one can."""
-        ranks, checkpoints, position = self.worker.ranks, self.checkpoints, self.position
-        with (
-            ranks.watched(),
-            held_back(sigterm_too=bool(checkpoints)),
-            checkpoints.holding() if checkpoints else nullcontext(),
-        ):
-            if position.random is not None:
-                set_random_state(position.random, self.device)
-            position.random = random_state(self.device)
-            try:
-                self._is_running = True
-                with self.worker.sampler.in_use(), self.worker.task.scorer.in_use(), self.batches.in_use():
-                    yield
-            except BaseException as error:
-                if self.is_whole_after(error) and not isinstance(error, CannotWrite) and self._save():
-                    self._say_saved()
-                raise
-            finally:
-                self._is_running = False
-            self._save()
-            position.random = None
+    # Checkpoints
+
+    def restore(self, state: TrainState) -> None:
+        self.state, self.drawn = state, state.drawn
+
+    def resume(self, saved: Mapping[str, Any]) -> None:
+        """Continues from the checkpoint that the manager found, whose part "run" is `saved`."""
+        assert self.checkpoints and self.checkpoints.resumed
+        checkpoint, parts, folder = self.checkpoints.resumed, self.checkpointable, self.checkpoints.path
+        if which := weights_difference(saved["start"], parts.start, partial(parts.has_weights_of, checkpoint)):
+            raise AnotherRun.in_folder(folder, which)
+        if other := optimizer_differences(checkpoint, saved, self.learner.optimizer):
+            raise AnotherRun.in_folder(folder, f"of another recipe: {'; '.join(other.values())}")
+        parts.start = saved["start"]  # this model may have been trained in place
+        if (checkpoint.path / "reference").is_dir():  # the run may have made it after it began
+            self.learner.required_reference()
+        state, changed = parts.restore(checkpoint, saved)
+        self.restore(state)
+        self.history = [each for each in self.checkpoints.history if each["step"] < state.step or not state.unlogged]
+        self.checkpoints.log_sizes = saved["log_sizes"]
+        line = f"Resuming {folder} after step {state.step} of {self.config.steps}."
+        line += " It has the objective that was assigned to the trainer." * bool(saved.get("objective"))
+        line += f" It matches an unbroken run only to rounding, since these changed: {', '.join(changed)}." * bool(
+            changed
+        )
+        self.progress.say([line])
+        self._compare_held_out(saved.get("held_out"))
+
+    def is_whole_after(self, error: BaseException) -> bool:
+        """Returns whether the run is in one piece, and every rank will take part in saving it."""
+        hopeless = isinstance(error, Abandoned | Diverged | FolderTaken) or self.learner.half_updated
+        return not hopeless and self.ranks.all_have(error)
+
+    def save_after(self, error: BaseException) -> None:
+        """Writes a checkpoint, if the error has left a run that can go on exactly."""
+        can_save = can_save_after_leaving(self, self.body) if self.body else self.is_whole_after(error)
+        if can_save and not isinstance(error, CannotWrite):
+            self.rewind()
+            if self._save():
+                self.progress.say([f"Step {self.state.step} has a checkpoint. The same command continues from it."])
+
+    def _compare_held_out(self, saved: Mapping[str, Any] | None) -> None:
+        """Starts the choice of the best checkpoint again if the held-out data has changed."""
+        if saved is None or self.checkpoints is None:
+            return
+        if (ours := self.checkpointable.held_out) is None or ours["checksum"] == saved["checksum"]:
+            self.checkpointable.held_out = saved
+        else:
+            self.checkpointable.held_out = {**ours, "after": len(self.history)}
+            self.progress.say(
+                ["The held-out data or its settings have changed, so the best checkpoint is picked anew."]
+            )
+        self.checkpoints.best_after = self.checkpointable.held_out["after"]
+
+    def _holding_the_folder(self) -> AbstractContextManager[None]:
+        return self.checkpoints.holding() if self.checkpoints else nullcontext()
 
     def _save(self) -> bool:
-        parts = partial(self.snapshots.parts, self.position)
-        return self.checkpoints is not None and self.checkpoints.save(self.position.step, self.history, parts)
+        parts = partial(self.checkpointable.parts, self.state)
+        return self.checkpoints is not None and self.checkpoints.save(self.state.step, self.history, parts)

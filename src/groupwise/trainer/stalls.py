@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from groupwise.errors import GroupwiseError
 from groupwise.learner.batch import Batch
-from groupwise.types import Collected
+from groupwise.types import Collected, rollouts_of
 
 LIMIT = 200  # completions, or calls to one tool, in a row
 
@@ -25,16 +25,17 @@ class _Streak:
 
 
 class StallGuard:
-    """Counts in whole batches: one useful completion or call in a batch ends a streak, wherever it lies."""
+    """Counts useless completions and failed tool calls in a row. One useful one in a batch ends a streak."""
 
     def __init__(self) -> None:
         self._useless, self._masked, self._not_finite = _Streak(), 0, 0
         self._tools: defaultdict[str, _Streak] = defaultdict(_Streak)
 
     def add_batch(self, collected: Collected, batch: Batch) -> None:
-        rollouts, scores = [each for group in collected.groups for each in group.rollouts], collected.scores
+        rollouts, scores = rollouts_of(collected.scores.groups), collected.scores
         masked = (~batch.mask.any(1)).tolist()
-        unscored = [all(score is None for score in row) for row in scores.rows()] or [False] * len(masked)
+        rows = scores.rows() if collected.advantages is None else []
+        unscored = [all(score is None for score in row) for row in rows] or [False] * len(masked)
         all_failed = scores.failed >= len(masked) or (rollouts and all(each.failed for each in rollouts))
         if all_failed or all(map(max, masked, unscored)):  # a failure may have been given a score
             causes = (r.error or (r.oversized_reply and f"An episode ended at {r.oversized_reply}") for r in rollouts)

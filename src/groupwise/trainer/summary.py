@@ -16,26 +16,31 @@ from groupwise.rollout.task import Task
 
 
 def describe(
-    task: Task, policy: Policy, data: Feed | OfflineData, config: TrainConfig, token_budget: int, ranks: int
+    task: Task, policy: Policy, data: Feed | OfflineData | None, config: TrainConfig, token_budget: int, ranks: int
 ) -> list[str]:
-    """What was picked for the user, and the counts that follow from the config."""
+    """Returns the start-up lines: what was picked for the user, and the counts that follow from the config."""
     model = policy.model
     precision = str(model.dtype).removeprefix("torch.")
     if policy.bf16:
         precision = f"bfloat16 over {precision} weights"
-    rows, about_data, about_batch = _sampled(data, config) if isinstance(data, Feed) else _stored(data, config)
     size, trained = model.num_parameters(), model.num_parameters(only_trainable=True)
     parameters = f"{size / 1e6:,.1f}M parameters" + (f" ({trained:,} trained)" if trained < size else "")
     lasts = config.steps_per_generation * config.num_iterations
     lines = [
         f"Model: {task.source.name}, {parameters}, {precision} on {model.device}",
         path_line(policy),
-        f"Data: {about_data}",
-        f"Batch: {about_batch}, new every {'step' if lasts == 1 else f'{lasts} steps'} of {config.steps}",
-        f"Step: {_counted(round(rows / config.steps_per_generation, 1), 'completion')}, in micro-batches of up to "
-        f"{token_budget:,} tokens"
-        + {True: ", checkpointed", False: ", never checkpointed", None: ""}[config.gradient_checkpointing],
     ]
+    micro_batches = f"in micro-batches of up to {token_budget:,} tokens"
+    micro_batches += {True: ", checkpointed", False: ", never checkpointed", None: ""}[config.gradient_checkpointing]
+    if data is None:
+        lines += ["Data: what your loop gives it", f"Steps: {config.steps}, {micro_batches}"]
+    else:
+        rows, about_data, about_batch = _sampled(data, config) if isinstance(data, Feed) else _stored(data, config)
+        lines += [
+            f"Data: {about_data}",
+            f"Batch: {about_batch}, new every {'step' if lasts == 1 else f'{lasts} steps'} of {config.steps}",
+            f"Step: {_counted(round(rows / config.steps_per_generation, 1), 'completion')}, {micro_batches}",
+        ]
     if config.output_dir:
         lines.append(f"Folder: {config.output_dir}")
     if ranks > 1 or config.fsdp:
@@ -75,6 +80,7 @@ def resolved_recipe(
     objective: Objective,
     config: TrainConfig,
 ) -> dict[str, Any]:
+    """Returns the run as run.json records it, with every option filled in."""
     recipe = {"model": task.source.name, "data": _named(data), "rewards": task.scorer.names}
     extras = {"conversations": _named(conversations), "ref_model": reference and reference.name}
     extras["optimizer"] = optimizer and name_of(optimizer)

@@ -1,47 +1,38 @@
-"""`Trainer`: a model, prompts and rewards in, a better model out."""
+"""`Trainer`: the public calls. docs/own-loop.md shows how they fit together."""
 
 import os
-from collections.abc import Callable, Hashable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
-from itertools import repeat
 from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 from weakref import ref
 
-from groupwise.checkpoint.manager import CheckpointManager
-from groupwise.checkpoint.resume_checks import AnotherRun, skip_ahead
-from groupwise.checkpoint.state import Checkpointable
+from torch import Tensor
+
+from groupwise.checks import number, one_of, whole
 from groupwise.config import TrainConfig
-from groupwise.engine.vllm.weight_sync import WeightSync
 from groupwise.envs.tools import Toolbox
 from groupwise.errors import GroupwiseError, warn
 from groupwise.evaluation.evaluation import Evaluation
 from groupwise.learner import reference
-from groupwise.learner.learner import Learner
-from groupwise.learner.optimizer import Optimizer, checked_maker
+from groupwise.learner.batch import Batch, Minibatch
 from groupwise.model.loading import ModelSource
-from groupwise.model.memory import TokenBudget
 from groupwise.model.saving import save_model
 from groupwise.objective.objective import Objective
-from groupwise.reporting.diagnosis.faults import Monitor
-from groupwise.reporting.progress import Progress
-from groupwise.reporting.trackers import Trackers
 from groupwise.rewards.scoring import Scorer
-from groupwise.rollout.backends import BuiltinBackend, VllmBackend
-from groupwise.rollout.offline import OfflineData
+from groupwise.rollout.offline import OfflineData, conversation_batch
 from groupwise.rollout.online import OnlineData
 from groupwise.rollout.task import Task
-from groupwise.rollout.worker import RolloutWorker
-from groupwise.runtime.device import pick_bf16, pick_device
-from groupwise.runtime.distributed import Ranks
 from groupwise.runtime.signals import uninterrupted
-from groupwise.trainer import validate
-from groupwise.trainer.models import largest_gap, loaded_models, server_of
-from groupwise.trainer.run import Loop
-from groupwise.trainer.summary import describe, resolved_recipe
+from groupwise.trainer import inputs, loop, user_loop, validate
+from groupwise.trainer.build import build
+from groupwise.trainer.run import Run
 from groupwise.types import Group, Metrics, Scores
+
+_SCORES_REMEMBERED = 8  # calls within a step, whose rewards `prepare` can still report
 
 Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 
@@ -49,7 +40,9 @@ Functions = Callable[..., Any] | Sequence[Callable[..., Any]]
 class Trainer:
     """Trains `model` in place, from the newest checkpoint in `output_dir` if there is one.
 
-    Every argument is checked before the weights are loaded.
+    `train` runs the whole loop. For a loop of your own, use `steps`, `sample`, `score`, `prepare`, `minibatches`,
+    `forward_backward` and `optim_step`; data and rewards are then optional. With several ranks, every rank makes the
+    same calls. Every argument is checked before the weights are loaded.
 
     Args:
         model: a hub id, a folder, or a loaded transformers model together with `tokenizer`. Each may be a LoRA adapter.
@@ -61,12 +54,17 @@ class Trainer:
         environment: makes a new object with `reset` and `step` for each episode.
         conversations: in place of `data`, stored ones to learn from. Rewards then serve only `evaluate`.
         objective: an `Objective`, or the name of a preset.
+        config: a `TrainConfig`.
+        tokenizer: for a model that is already loaded, or in place of the model's own.
         peft_config: a `LoraConfig`, or its keys, to train a new adapter.
         ref_model: what the KL penalty measures against, in place of the starting model.
         optimizer: in place of AdamW: a torch optimizer, its class, or a function from parameters to one.
         evaluate: held-out data, or the arguments of `evaluate`, for every `eval_steps` steps and the last.
         callbacks: functions that receive each step's metrics.
     """
+
+    _has_stepped_alone: bool  # outside train() and steps()
+    _recent_scores: deque[Scores]
 
     def __init__(
         self,
@@ -86,11 +84,12 @@ class Trainer:
         evaluate: Any = None,
         callbacks: Sequence[Callable[[Metrics], object]] = (),
     ) -> None:
-        self.config = config = TrainConfig() if config is None else config
+        config = TrainConfig() if config is None else config
         if not isinstance(config, TrainConfig):
             raise GroupwiseError(f"config must be a TrainConfig, not {type(config).__name__}.")
         validate.check_callbacks(callbacks)
-        toolbox, make_optimizer = Toolbox(tools), checked_maker(optimizer, config)
+        validate.check_sources(data, conversations, environment, config)
+        toolbox = Toolbox(tools)
         scorer = Scorer(
             rewards,
             environment=environment is not None,
@@ -100,84 +99,205 @@ class Trainer:
             concurrency=config.reward_concurrency,
         )
         scorer.before_exit = lambda _: None  # until there is something to save
-        validate.check_sources(data, conversations, scorer, environment, config)
-        self.objective = objective = validate.fitted_objective(
-            objective, config, scorer if conversations is None else None
-        )
+        objective = validate.fitted_objective(objective, config, scorer if conversations is None else None)
         source = ModelSource(model, tokenizer, peft_config, config.processor_kwargs)
         other = reference.checked_source(ref_model, model, source, objective, config)
-        device = (config.device is None and source.device()) or pick_device(config.device)
-        pick_bf16(device, config.bf16)  # refused before the weights load
-        self._ranks = ranks = Ranks.joined(device)
-        validate.check_ranks(ranks, source, config)
         task = Task(source, scorer, toolbox, environment, config)
-        recipe = resolved_recipe(task, data, conversations, other, optimizer, objective, config)
-        checkpoints = (
-            CheckpointManager(config, recipe, ranks, evaluates=evaluate is not None) if config.output_dir else None
-        )
-        folder = Path(config.output_dir or "").expanduser().absolute()
-        trackers = Trackers(config.report_to, folder, config.project, config.run_name or folder.name, recipe)
-        server = server_of(source, config)
-        if conversations is None:
-            rows: Any = task.feed(repeat({}) if data is None else data, config, config.shuffle_dataset)
-            if config.check_rewards:
-                ranks.each(lambda: task.try_out(rows.first))
-        else:
-            rows = OfflineData(conversations, task, objective, config)
-        evaluation = Evaluation.scheduled(task, config, evaluate)
         validate.warn_of_doubtful_settings(config)
         validate.warn_of_a_length_bias(objective)
-        if checkpoints and checkpoints.resumed:
-            saved = checkpoints.resumed.read("run")
-            if difference := skip_ahead(rows, checkpoints.resumed, saved):
-                raise AnotherRun.in_folder(checkpoints.path, f"on other data: {difference}")
-        held_out = {"checksum": evaluation.checksum, "after": 0} if checkpoints and evaluation else None
-
-        progress = Progress(config.steps, shown=config.progress and ranks.leads)
-        shows_pictures = conversations is None and rows.shows_pictures
-        parallel, frozen, start = loaded_models(
-            task, other, device, ranks, objective, config, shows_pictures, progress.say
+        self._adopt(
+            build(
+                task,
+                objective,
+                config,
+                data=data,
+                conversations=conversations,
+                ref_model=other,
+                optimizer=optimizer,
+                evaluate=evaluate,
+                callbacks=callbacks,
+            )
         )
-        self.model, self.tokenizer = parallel.model, source.tokenizer
-        self._parallel, self._source = parallel, source
-        budget = TokenBudget(parallel.policy, config.token_budget, ranks.size if config.fsdp else 1)
-        learner = Learner(parallel, frozen, objective, Optimizer(self.model, config, make_optimizer), config, budget)
-        sampler = (
-            BuiltinBackend(task, parallel, budget)
-            if server is None
-            else VllmBackend(task, parallel, WeightSync(server, parallel, source.tokenizer, config.output_dir))
-        )
-        worker = RolloutWorker(task, sampler, ranks, config)
-        self._loop = Loop(
-            config,
-            objective,
-            OnlineData(worker, rows, objective.reward_weights) if conversations is None else rows,
-            learner,
-            worker,
-            evaluation,
-            checkpoints,
-            Checkpointable(
-                parallel, learner, budget, config, rows, start, keeps_reference=other is None, held_out=held_out
-            ),
-            Monitor(recipe, largest_gap(parallel.policy, server, config) if conversations is None else None),
-            trackers,
-            progress,
-            callbacks,
-        )
-        self._save_at_exit: Callable[[Trainer], object] = Trainer._save_unless_checkpointed
         scorer.before_exit = partial(_before_exit, ref(self))  # a cycle would keep the model after the trainer
-        progress.say(describe(task, parallel.policy, rows, config, budget.tokens, ranks.size))
-        if checkpoints and checkpoints.resumed:
-            self._loop.resume(saved)
+
+    @property
+    def model(self) -> Any:
+        """The transformers model that is being trained, in peft's wrapper if it has one."""
+        return self._run.models.parallel.model
+
+    @property
+    def tokenizer(self) -> Any:
+        """The model's tokenizer."""
+        return self._run.task.source.tokenizer
+
+    @property
+    def config(self) -> TrainConfig:
+        """The run's settings, which cannot be changed."""
+        return self._run.config
 
     @property
     def history(self) -> list[Metrics]:
-        return self._loop.history
+        """One dict of metrics for each step that has been logged."""
+        return self._run.history
+
+    @property
+    def objective(self) -> Objective:
+        """The objective. Assign another, or a preset's name, and it holds from the next call on."""
+        return self._run.learner.objective
+
+    @objective.setter
+    def objective(self, objective: Objective | str) -> None:
+        run = self._run
+        scorer = None if isinstance(run.data, OfflineData) else run.task.scorer
+        run.learner.set_objective(objective := validate.fitted_objective(objective, self.config, scorer))
+        run.monitor.set_objective(objective.options)
+        validate.warn_of_a_length_bias(objective)
 
     def train(self) -> list[Metrics]:
-        """Run the steps that are left of `config.steps`. Returns one dict of metrics for each step so far."""
-        self._loop.run()
+        """Runs the steps that are left of `config.steps`. Returns one dict of metrics for each step so far."""
+        loop.train(self)
         return list(self.history)
+
+    def steps(self) -> Iterator[int]:
+        """Drives a loop of your own until `config.steps` optimizer steps are taken. Yields the number taken so far.
+
+        It goes on from the checkpoint that the trainer found. Between two passes of the body it logs, evaluates and
+        saves, and it handles Ctrl-C and SIGTERM.
+        """
+        validate.refuse_dynamic_sampling(self.config)
+        return user_loop.steps(self)
+
+    def sample(self, rows: Any = None, *, group_size: int | None = None, **sampling: Any) -> list[Group]:
+        """Samples a group of rollouts for each prompt. Each call draws afresh.
+
+        Args:
+            rows: anything that the Trainer takes as data, or a list of `Prompt`. By default, the next
+                `prompts_per_batch` prompts of the trainer's data.
+            group_size: in place of the config's.
+            sampling: in place of the config's sampler options, such as `temperature` and `max_new_tokens`.
+        """
+        run, params = self._run, self.config.sampling(**sampling)
+        size = self.config.group_size if group_size is None else whole(at_least=1)("group_size", group_size)
+        if rows is not None:
+            return run.sample_prompts(inputs.prompts_of(rows, run.task, params), size, params)
+        if not isinstance(run.data, OnlineData):
+            raise GroupwiseError("This trainer has no prompts to sample from. Give it data, or call sample(rows).")
+        if not (groups := run.sample_data(self.config.prompts_per_batch, size, params)):
+            raise GroupwiseError("The data has run out. A loop over steps() ends when it does.")
+        return groups
+
+    def score(self, groups: Sequence[Group]) -> Scores:
+        """Runs the trainer's rewards on every rollout of `groups`."""
+        run = self._run
+        if not run.task.scorer.names:
+            raise GroupwiseError("This trainer has no rewards. Give it some, or give prepare numbers of your own.")
+        with run.working() as timer, timer.timing("time/rewards"):
+            if not (groups := inputs.checked_groups(groups, run.task, run.ranks)):
+                raise GroupwiseError("There is no rollout to score. If your loop has dropped them all, skip the step.")
+            for group in groups:
+                run.task.scorer.check_columns(group.prompt)
+            self._recent_scores.append(run.worker.score(groups, run.state.step, self.objective.reward_weights))
+        return self._recent_scores[-1]
+
+    def prepare(
+        self,
+        groups: Sequence[Group] | None = None,
+        scores: Any = None,
+        *,
+        advantages: Any = None,
+        conversations: Any = None,
+    ) -> Batch:
+        """Makes a batch for `forward_backward`: masks, advantages, and old and reference log-probs.
+
+        The old log-probs are those of the weights as they are now, however often the batch is used.
+
+        Args:
+            groups: from `sample`. You may have dropped groups or rollouts.
+            scores: what `score` returned, or a flat list with a number for each rollout. The objective turns them
+                into advantages.
+            advantages: in place of scores: for each rollout a number, or a number for each of its `token_ids`.
+            conversations: in place of groups, rows such as the Trainer's `conversations`, for a supervised batch.
+        """
+        run = self._run
+        if conversations is not None:
+            if not (groups is scores is advantages is None):
+                raise GroupwiseError("conversations make a batch of their own. Call prepare again for the groups.")
+            with run.working():
+                collected = conversation_batch(conversations, run.task, self.objective, self.config)
+                inputs.check_ranks_agree("conversations", (each.token_ids for each in collected.examples), run.ranks)
+        else:
+            with run.working():
+                groups = inputs.checked_groups(groups, run.task, run.ranks)
+                collected = inputs.collected_from(groups, scores, advantages, self._recent_scores, run)
+        return run.prepare(collected)
+
+    def minibatches(self, batch: Batch) -> Iterator[Minibatch]:
+        """Yields the parts of `batch`: `steps_per_generation` of them, `num_iterations` times over."""
+        return user_loop.minibatches(self._run, inputs.checked_batch(batch))
+
+    def forward_backward(
+        self, batch: Batch | Minibatch, objective: Objective | str | None = None, weight: float = 1.0
+    ) -> Metrics:
+        """Adds the gradient of a batch's loss to those since the last `optim_step`. Returns that loss's metrics.
+
+        The loss is normalised over this batch alone, across all ranks.
+
+        Args:
+            batch: from `prepare` or `minibatches`.
+            objective: for this call's loss, in place of the trainer's. The masks and advantages stay as prepared.
+            weight: multiplies the loss.
+        """
+        part = batch if isinstance(batch, Minibatch) else inputs.checked_batch(batch).whole
+        chosen = self.objective if objective is None else validate.fitted_objective(objective, self.config, Scorer([]))
+        with self._run.working():
+            return self._run.learner.forward_backward(part, chosen, number()("weight", weight))
+
+    def optim_step(self) -> Metrics:
+        """Clips the gradients, updates the weights and clears the gradients. Returns the step's metrics."""
+        run, config = self._run, self.config
+        if not run.learner.calls:
+            raise GroupwiseError("optim_step has no gradients. Call forward_backward on a batch first.")
+        if not run.is_running and not self._has_stepped_alone:
+            validate.refuse_dynamic_sampling(config)
+            validate.warn_of_options_that_need_steps(config)
+            self._has_stepped_alone = True
+        if run.state.step >= config.steps and config.lr_scheduler_type != "constant":
+            ended = (
+                f"The {config.lr_scheduler_type} schedule has brought the learning rate to 0 at steps={config.steps}"
+            )
+            if run.body is None:
+                raise GroupwiseError(f"{ended}. Raise that, or set lr_scheduler_type='constant'.")
+            warn(f"{ended}, so the rest of this pass changes nothing. Make steps a multiple of the steps in a pass.")
+            run.learner.optimizer.hold_still()
+        self._recent_scores.clear()
+        return run.optim_step()
+
+    def logprobs(self, groups: Sequence[Group], model: str = "policy") -> list[Tensor]:
+        """Returns, for each rollout, a tensor with the log-prob of each of its `token_ids`. They have no gradient.
+
+        They are at the temperature that the rollout was sampled at, or for a greedy one at the config's.
+
+        Args:
+            model: "policy" for the weights as they are now, or "reference".
+        """
+        run, learner = self._run, self._run.learner
+        is_policy = one_of(("policy", "reference"))("model", model) == "policy"
+        policy = learner.parallel.policy if is_policy else learner.required_reference()
+        by_place: dict[int, Tensor] = {}
+        with run.working(begins_step=False):
+            for places, collected in inputs.every_token_of(inputs.checked_groups(groups, run.task, run.ranks)):
+                by_place.update(zip(places, learner.logprobs(collected, policy), strict=True))
+        return [by_place[place] for place in sorted(by_place)]
+
+    def log(self, /, **values: float) -> None:
+        """Adds numbers of your own to the step's metrics. With several ranks, their mean is logged."""
+        self._run.log(inputs.checked_values(values))
+
+    def stop(self) -> None:
+        """Ends `train` after this step, or a loop over `steps` after this pass, with a checkpoint."""
+        if not self._run.is_running:
+            raise GroupwiseError("stop() ends train() or a loop over steps(), and neither is running. Use break.")
+        self._run.is_stopping = True
 
     def evaluate(
         self,
@@ -189,60 +309,63 @@ class Trainer:
         vote: Callable[[str], Hashable] | None = None,
         **sampling: Any,
     ) -> Metrics:
-        """Mean rewards, pass@k and majority vote on `data`, with intervals. Training is the same with or without it.
+        """Returns mean rewards, pass@k and the majority vote on `data`, with intervals. It leaves training as it is.
 
-        A completion succeeds when the reward that `success_reward` names, or else its total, reaches `threshold` (1).
-        With neither given, the one built-in correctness reward decides, or else each of several gets its own figures.
-        `vote` gives the answer that a completion votes for.
-        `sampling` overrides the config's sampler options; `temperature=0` is greedy.
+        Args:
+            data: held-out rows, in any form that the Trainer takes.
+            samples: completions for each prompt.
+            threshold: the score at which a completion succeeds; 1 by default.
+            success_reward: the name of the reward that must reach it. With only `threshold`, the total must. With
+                neither, the one built-in correctness reward decides, or else each reward gets its own figures.
+            vote: gives the answer that a completion votes for.
+            sampling: in place of the config's sampler options; `temperature=0` is greedy.
         """
-        worker = self._loop.worker
-        evaluation = Evaluation(
-            worker.task,
-            self.config,
-            data,
-            samples=samples,
-            threshold=threshold,
-            success_reward=success_reward,
-            vote=vote,
-            **sampling,
-        )
-        with self._ranks.watched(), worker.sampler.in_use():
-            return self._loop.evaluate(evaluation)
+        rules: dict[str, Any] = {"threshold": threshold, "success_reward": success_reward, "vote": vote}
+        return self._run.evaluate(Evaluation(self._run.task, self.config, data, samples=samples, **rules, **sampling))[
+            1
+        ]
 
     def save(self, folder: str | os.PathLike[str], *, merge: bool = False, step: int | str | None = None) -> None:
-        """Write the model and its tokenizer, for `from_pretrained`. An adapter is saved alone, unless merged.
+        """Writes the model and its tokenizer, for `from_pretrained`.
 
         The folder holds its old model or the new one whatever happens, and its other files are left alone.
-        `step` is that of a checkpoint, or "best", to write its weights instead of the current ones.
+
+        Args:
+            merge: writes an adapter merged into its base, and not alone.
+            step: that of a checkpoint, or "best", to write its weights instead of the current ones.
         """
-        loop = self._loop
-        if step is not None and loop.checkpoints is None:
+        run = self._run
+        if step is not None and run.checkpoints is None:
             raise GroupwiseError("step names a checkpoint, and a run without output_dir has none. Remove it.")
-        chosen = None if step is None or loop.checkpoints is None else loop.checkpoints.named(step, self.history)
-        weights = loop.snapshots.weights_of(chosen) if chosen else nullcontext()
-        with uninterrupted(), weights, self._parallel.whole_model() as model:
-            self._ranks.lead(lambda: save_model(model, self._source, Path(folder).expanduser(), merge=merge))
+        chosen = None if step is None or run.checkpoints is None else run.checkpoints.named(step, self.history)
+        with uninterrupted(), run.body.calling() if run.body else nullcontext():
+            run.ranks.gather(None)  # news of a rank's failure must come before the weights are gathered
+            weights = run.checkpointable.weights_of(chosen) if chosen else nullcontext()
+            with weights, run.models.parallel.whole_model() as model:
+                run.ranks.lead(lambda: save_model(model, run.task.source, Path(folder).expanduser(), merge=merge))
+
+    def _adopt(self, run: Run) -> None:
+        self._run, self._has_stepped_alone = run, False
+        self._recent_scores = deque(maxlen=_SCORES_REMEMBERED)
+        self._save_at_exit: Callable[[Trainer], object] = Trainer._save_unless_checkpointed
 
     def _save_unless_checkpointed(self) -> None:
-        """On one rank alone, since the others' programs go their own way after the error."""
-        if (
-            self._ranks.size == 1
-            and self._loop.position.step
-            and not (self.config.output_dir and self.config.save_total_limit)
-        ):
+        """Saves the model to a temporary folder. Several ranks cannot, as their programs part ways after an error."""
+        keeps_checkpoints = self.config.output_dir and self.config.save_total_limit
+        if self._run.ranks.size == 1 and self._run.state.step and not keeps_checkpoints:
             self.save(folder := mkdtemp(prefix="groupwise-model-"))
             warn(f"The run has no checkpoints, so its model was saved to {folder}.")
-
-    def _answer(self, data: Any, samples: int, **sampling: Any) -> tuple[list[Group], Scores]:
-        worker = self._loop.worker
-        with worker.sampler.in_use():
-            evaluation = Evaluation(worker.task, self.config, data, samples=samples, **sampling)
-            return evaluation.answers(worker, self._loop.position.step)[:2]
 
 
 def _before_exit(reference: "ref[Trainer]", error: GroupwiseError) -> None:
     """Saves the run from another thread, while the main one is in a reward that nothing can interrupt."""
-    if (trainer := reference()) is not None:
-        trainer._loop.save_in_place_of_the_main_thread(error)
-        trainer._save_at_exit(trainer)
+    if (trainer := reference()) is None:
+        return
+    run = trainer._run
+    run.ranks.announce(error)  # the other ranks then take part in the checkpoint, as after any error
+    vars(error)["on_every_rank"] = True
+    if run.body is not None:
+        run.body.error = error
+    if run.is_running:
+        run.save_after(error)
+    trainer._save_at_exit(trainer)

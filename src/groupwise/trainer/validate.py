@@ -12,7 +12,7 @@ from groupwise.rewards.scoring import Scorer
 from groupwise.runtime.distributed import Ranks
 
 
-def check_sources(data: Any, conversations: Any, scorer: Scorer, environment: Any, config: TrainConfig) -> None:
+def check_sources(data: Any, conversations: Any, environment: Any, config: TrainConfig) -> None:
     if environment is not None and not callable(environment):
         raise GroupwiseError(
             "environment must make a new environment for each episode. Pass the class, or a function such as "
@@ -25,24 +25,20 @@ def check_sources(data: Any, conversations: Any, scorer: Scorer, environment: An
             if getattr(config, name) != getattr(TrainConfig, name):
                 raise GroupwiseError(f"{name} has no effect on conversations, since nothing is sampled. Remove it.")
         return
-    if data is None and environment is None:
-        raise GroupwiseError("There is nothing to train on. Give data and rewards, an environment, or conversations.")
-    if not scorer.names:
-        raise GroupwiseError("rewards must be a function or a list of at least one, unless an environment gives them.")
     if environment is None:
         config.refuse_changed(["per_turn_advantages"], unless="an environment")
 
 
 def fitted_objective(objective: Objective | str, config: TrainConfig, scorer: Scorer | None) -> Objective:
-    """The objective, checked against the run and completed from it. `scorer` is None if nothing is sampled."""
+    """Checks the objective against the run, and completes it from the config. `scorer` is None for conversations."""
     if isinstance(objective, str):
         objective = Objective.preset(objective)
     if not isinstance(objective, Objective):
         raise GroupwiseError(f"objective must be a preset's name or an Objective, not {type(objective).__name__}.")
     rule = AdvantageRule(objective.options)
-    if scorer is not None:
+    if scorer is not None and scorer.names:
         rule.weights(len(scorer.names))
-    if config.group_size == 1 and rule.estimator.built_in:
+    if config.group_size == 1 and (scorer is None or scorer.names) and rule.estimator.built_in:
         raise GroupwiseError(
             "With group_size=1 every advantage is 0, since a group is its own baseline. Use 2 or more."
         )
@@ -94,4 +90,23 @@ def warn_of_doubtful_settings(config: TrainConfig) -> None:
         warn(
             f"Sampling with {', '.join(config.active_filters)} biases the gradient: tokens are drawn from a filtered "
             "distribution, while the loss uses the unfiltered one. Leave the filters off for an unbiased update."
+        )
+
+
+def warn_of_options_that_need_steps(config: TrainConfig) -> None:
+    """Warns a loop that does not use `steps()` of the settings that then have no effect."""
+    idle = {
+        "no checkpoint is written": config.output_dir and config.save_total_limit,
+        "report_to has no effect": config.report_to,
+        "nothing is sampled ahead": config.max_staleness,
+    }
+    if named := [what for what, is_set in idle.items() if is_set]:
+        warn(f"Outside `for step in trainer.steps()`, {' and '.join(named)}. Loop over that instead.")
+
+
+def refuse_dynamic_sampling(config: TrainConfig) -> None:
+    if config.resample_rounds:
+        raise GroupwiseError(
+            "resample_rounds is a part of train(), and has no effect on a loop of your own. Remove it, and call "
+            "sample() again in place of the groups that you drop."
         )

@@ -75,6 +75,11 @@ def gap(model, *reward_funcs, **options):
     return apart(*(trained(side, model, *reward_funcs, **options)[1] for side in (ours, theirs())))
 
 
+def first_prompt(trainer):
+    native = trainer._native
+    return native._task.feed(native._rows(), native.config, None).first
+
+
 def column(trainer, name):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 

@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 from groupwise import GroupwiseError, GroupwiseWarning
-from tests.compat.trl.sides import apart, column, gap, ours, spread, theirs, trained, trainer_of
+from tests.compat.trl.sides import apart, column, first_prompt, gap, ours, spread, theirs, trained, trainer_of
 from tests.tiny import BOS, rows, tiny_model, tiny_tokenizer, weights
 
 # Without momentum or clipping, a step is the gradient.
@@ -41,7 +41,7 @@ def test_the_router_loss_spans_the_step(tmp_path):
 def test_a_token_mean_counts_the_tokens_of_its_own_step(tiny, monkeypatch):
     monkeypatch.setattr(f"{theirs().GRPOTrainer.__module__}.shuffle_sequence_dict", lambda batch: batch)
     (trainer, change), (_, other) = both(tiny, **ONE_GRADIENT, per_device_train_batch_size=4, steps_per_generation=2)
-    batch = trainer._run.stepper.position.pending.batch
+    batch = trainer._native.internals.trainer._run.state.pending.batch
     share = float(batch.mask[:4].sum() / (batch.mask.sum() / 2))
     assert abs(share - 1) > 0.05
     assert apart(change * share, other) < 1e-3
@@ -177,7 +177,7 @@ def test_prompts(tiny, prompt, here, there):
         trainer_of(side, tiny, train_dataset=Dataset.from_list([{"prompt": prompt}] * 2), rollout_func=None)
         for side in (ours, theirs())
     ]
-    token_ids = [list(trainers[0]._run._feed().first.token_ids), trainers[1]._tokenize_prompts([prompt])[0][0]]
+    token_ids = [list(first_prompt(trainers[0]).token_ids), trainers[1]._tokenize_prompts([prompt])[0][0]]
     assert tiny_tokenizer().decode(token_ids) == [here, there]
     assert token_ids[0][0] == BOS
 

@@ -251,7 +251,7 @@ def test_use_vllm_samples_and_corrects(tmp_path, mode):
         options = {"use_vllm": True, "vllm_mode": mode, "vllm_server_base_url": url, "rollout_func": None}
         trainer, _ = trained(ours, str(folder), **options, max_completion_length=4)
         assert column(trainer, "sampling/importance_sampling_ratio/mean") == pytest.approx([1, 1], abs=1e-2)
-        assert hasattr(trainer._run.worker.sampler, "weights") == (mode == "server")
+        assert hasattr(trainer._native.internals.worker.backend, "weights") == (mode == "server")
 
 
 def test_each_row_picks_its_environment_whose_instances_are_reused(chatty, monkeypatch):

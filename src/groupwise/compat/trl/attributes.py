@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import GenerationConfig
 
-from groupwise.compat.trl.run import Run
+from groupwise.compat.trl.native import Native
 from groupwise.compat.trl.scoring import Classifier
 from groupwise.errors import GroupwiseError
 from groupwise.model.lora import is_adapted
@@ -25,66 +25,74 @@ _OF_THE_CONFIG = (
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "cache_implementation")
 
 
-def _eos_token_ids(run: Run, _args: Any) -> list[int]:
-    declared, own = run.parallel.policy.model.generation_config.eos_token_id, run.source.tokenizer.eos_token_id
+def _eos_token_ids(native: Native, _args: Any) -> list[int]:
+    declared, own = (
+        native.models.parallel.policy.model.generation_config.eos_token_id,
+        native.source.tokenizer.eos_token_id,
+    )
     ids = [declared] if isinstance(declared, int) else list(declared or ())
     return ids if own in ids else [own, *ids]
 
 
-def _pad_token_id(run: Run, _args: Any) -> int:
-    tokenizer = run.source.tokenizer
+def _pad_token_id(native: Native, _args: Any) -> int:
+    tokenizer = native.source.tokenizer
     return tokenizer.eos_token_id if tokenizer.pad_token_id is None else tokenizer.pad_token_id
 
 
-def _generation_kwargs(run: Run, args: Any) -> dict[str, Any]:
+def _generation_kwargs(native: Native, args: Any) -> dict[str, Any]:
     return {
         "max_new_tokens": args.max_completion_length,
         "do_sample": True,
-        "pad_token_id": _pad_token_id(run, args),
-        "bos_token_id": run.source.tokenizer.bos_token_id,
-        "eos_token_id": _eos_token_ids(run, args),
+        "pad_token_id": _pad_token_id(native, args),
+        "bos_token_id": native.source.tokenizer.bos_token_id,
+        "eos_token_id": _eos_token_ids(native, args),
         **{name: getattr(args, name) for name in _SAMPLING},
         **(args.generation_kwargs or {}),
     }
 
 
-def _router_coefficient(run: Run, args: Any) -> float:
-    own = getattr(run.source.config.get_text_config(), "router_aux_loss_coef", 0.0)
+def _router_coefficient(native: Native, args: Any) -> float:
+    own = getattr(native.source.config.get_text_config(), "router_aux_loss_coef", 0.0)
     return own if args.router_aux_loss_coef is None else args.router_aux_loss_coef
 
 
-def _reward_weights(run: Run, _args: Any) -> torch.Tensor:
-    return torch.tensor(run.objective.reward_weights or [1] * len(run.scorer.names), dtype=torch.float32)
+def _reward_weights(native: Native, _args: Any) -> torch.Tensor:
+    return torch.tensor(native.objective.reward_weights or [1] * len(native.scorer.names), dtype=torch.float32)
 
 
-def _reference(run: Run, _args: Any) -> Any:
-    """TRL has none for an adapter."""
-    return None if run.reference is None or is_adapted(run.parallel.model) else run.reference.model
+def _reference(native: Native, _args: Any) -> Any:
+    """Returns the reference model. TRL has none for an adapter."""
+    return (
+        None
+        if native.models.reference is None or is_adapted(native.models.parallel.model)
+        else native.models.reference.model
+    )
 
 
-def _functions(run: Run) -> list[Any]:
-    return [reward.function for reward in run.scorer.rewards.values()]
+def _functions(native: Native) -> list[Any]:
+    return [reward.function for reward in native.scorer.rewards.values()]
 
 
-def _entropy_coefficient(run: Run, args: Any) -> float:
-    return run.learner.controller.coefficient if hasattr(run, "learner") else args.entropy_coef
+def _entropy_coefficient(native: Native, args: Any) -> float:
+    return native.internals.entropy_coefficient if native.internals.step else args.entropy_coef
 
 
-_DERIVED: dict[str, Callable[[Run, Any], Any]] = {
-    "aux_loss_enabled": lambda run, args: (
-        hasattr(run.source.config.get_text_config(), "output_router_logits") and bool(_router_coefficient(run, args))
+_DERIVED: dict[str, Callable[[Native, Any], Any]] = {
+    "aux_loss_enabled": lambda native, args: (
+        hasattr(native.source.config.get_text_config(), "output_router_logits")
+        and bool(_router_coefficient(native, args))
     ),
     "chat_template": lambda *_: None,  # TRL's stand-in for the tokenizer's own, which we never need
     "chat_template_kwargs": lambda _, args: args.chat_template_kwargs or {},
     "continuous_batching_config": lambda *_: None,
     "entropy_coef": _entropy_coefficient,
-    "environment_factories": lambda run, _: run.environments.factories if run.environments.given else None,
-    "environments": lambda run, _: run.environments.in_use if run.environments.given else None,
+    "environment_factories": lambda native, _: native.environments.factories if native.environments.given else None,
+    "environments": lambda native, _: native.environments.in_use if native.environments.given else None,
     "eos_token_ids": _eos_token_ids,
     "epsilon_high": lambda _, args: args.epsilon if args.epsilon_high is None else args.epsilon_high,
     "epsilon_low": lambda _, args: args.epsilon,
-    "generation_config": lambda run, args: GenerationConfig(
-        **_generation_kwargs(run, args) | {"disable_compile": True}
+    "generation_config": lambda native, args: GenerationConfig(
+        **_generation_kwargs(native, args) | {"disable_compile": True}
     ),
     "generation_kwargs": _generation_kwargs,
     "max_tool_calling_iterations": lambda _, args: (
@@ -94,27 +102,31 @@ _DERIVED: dict[str, Callable[[Run, Any], Any]] = {
     "pad_to_multiple_of": lambda _, args: None if args.pad_to_multiple_of == "auto" else args.pad_to_multiple_of,
     "pad_token_id": _pad_token_id,
     "ref_model": _reference,
-    "reward_funcs": lambda run, _: [each.model if isinstance(each, Classifier) else each for each in _functions(run)],
-    "reward_processing_classes": lambda run, _: [
-        f.tokenizer if isinstance(f, Classifier) else None for f in _functions(run)
+    "reward_funcs": lambda native, _: [
+        each.model if isinstance(each, Classifier) else each for each in _functions(native)
+    ],
+    "reward_processing_classes": lambda native, _: [
+        f.tokenizer if isinstance(f, Classifier) else None for f in _functions(native)
     ],
     "reward_weights": _reward_weights,
     "router_aux_loss_coef": _router_coefficient,
-    "tools": lambda run, _: run.environments.all_tools,
+    "tools": lambda native, _: native.environments.all_tools,
 }
 _EDITABLE_IN_PLACE = ("generation_config", "generation_kwargs", "reward_funcs", "reward_weights", "tools")
 NAMES = frozenset({*_OF_THE_CONFIG, *_DERIVED})
 
 
 class Attributes:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    """Computes each attribute when it is read, and notices an edit to one that was handed out."""
+
+    def __init__(self, native: Native) -> None:
+        self._native = native
         self._handed_out: dict[str, tuple[Any, Any]] = {}  # with a copy of each
 
     def get(self, name: str, args: Any) -> Any:
         if name in _OF_THE_CONFIG:
             return getattr(args, name)
-        value = _DERIVED[name](self._run, args)
+        value = _DERIVED[name](self._native, args)
         if name not in _EDITABLE_IN_PLACE:
             return value
         if name not in self._handed_out or not _equal(self._handed_out[name][1], value):

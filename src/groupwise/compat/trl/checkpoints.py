@@ -2,7 +2,6 @@
 
 import re
 import warnings
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from shutil import move
@@ -12,20 +11,18 @@ from transformers import TrainerState
 from transformers.trainer_callback import ExportableState
 
 from groupwise.checkpoint.format import Checkpoint
-from groupwise.checkpoint.resume_checks import optimizer_differences, skip_ahead, weights_difference
 from groupwise.compat.trl import saving
-from groupwise.compat.trl.run import Run
+from groupwise.compat.trl.native import Native
 from groupwise.errors import GroupwiseError
 from groupwise.files import remove_folder
-from groupwise.runtime.rng import random_state, set_random_state
 from groupwise.runtime.signals import uninterrupted
 
 _STATE, _OWN = "trainer_state.json", "groupwise"
 
 
-def write(trainer: Any, run: Run, folder: Path) -> None:
-    """All ranks write groupwise's state. The first then saves the model, and the rest appears together with that."""
-    ranks, state = run.ranks, folder.with_name("_writing-state")  # the hub is not sent such names
+def write(trainer: Any, native: Native, folder: Path) -> None:
+    """Writes a checkpoint folder. All ranks write groupwise's state, which appears together with the model."""
+    ranks, state = native.ranks, folder.with_name("_writing-state")  # the hub is not sent such names
 
     def add_the_rest(new: Path) -> None:
         exportable = [each for each in trainer.callback_handler.callbacks if isinstance(each, ExportableState)]
@@ -37,15 +34,14 @@ def write(trainer: Any, run: Run, folder: Path) -> None:
     with uninterrupted():
         ranks.lead(partial(remove_folder, state))
         if not trainer.args.save_only_model:
-            position = replace(run.stepper.position, unlogged=None, random=random_state(run.device))
-            Checkpoint(state, ranks).write(run.snapshots.parts(position, {}))
+            native.internals.write_checkpoint(Checkpoint(state, ranks))
         ranks.lead(partial(saving.save, trainer, folder, add_the_rest))
 
 
-def restore(trainer: Any, run: Run, given: Any) -> TrainerState:
-    """`given` is a folder, or True for the newest in `output_dir`."""
+def restore(trainer: Any, native: Native, given: Any) -> TrainerState:
+    """Loads a checkpoint of this run. `given` is a folder, or True for the newest in `output_dir`."""
     folder = Path(given).expanduser() if given is not True else _newest(Path(trainer.args.output_dir))
-    checkpoint = Checkpoint(folder / _OWN, run.ranks)
+    checkpoint = Checkpoint(folder / _OWN, native.ranks)
     if not folder.is_dir():
         raise GroupwiseError(f"resume_from_checkpoint is {folder}, and there is no such folder.")
     if not checkpoint.path.is_dir():
@@ -55,34 +51,31 @@ def restore(trainer: Any, run: Run, given: Any) -> TrainerState:
         )
     if damage := checkpoint.damage():
         raise GroupwiseError(f"The checkpoint {folder} is damaged: {damage}. Resume from an earlier one, by its path.")
-    saved = checkpoint.read("run")
-    if saved["start"]["frozen"] != run.start["frozen"]:
+    saved, internals = checkpoint.read("run"), native.internals
+    if saved["start"]["frozen"] != native.models.start["frozen"]:
         raise GroupwiseError(
             f"{folder} is of other frozen weights, those of {saved['start']['name']!r}. Use that model."
         )
-    if which := weights_difference(saved["start"], run.start, partial(run.snapshots.has_weights_of, checkpoint)):
+    if which := internals.weights_difference(checkpoint, saved):
         raise GroupwiseError(f"{folder} is of a run {which}. Use that model, with the same adapter settings.")
-    if run.learner.reference is not None and not (checkpoint.path / "reference").is_dir():
+    if native.objective.beta > 0 and not (checkpoint.path / "reference").is_dir():
         raise GroupwiseError(f"{folder} is of a run with beta=0, so it has no reference. Pass it as the model instead.")
-    if not trainer.args.ignore_data_skip and (difference := skip_ahead(run.feed, checkpoint, saved)):
+    if not trainer.args.ignore_data_skip and (difference := internals.seek_data(checkpoint, saved)):
         raise GroupwiseError(f"{folder} is of other data: {difference}. To go on with this, set ignore_data_skip.")
-    other = optimizer_differences(checkpoint, saved, run.learner.optimizer)
+    other = internals.optimizer_differences(checkpoint, saved)
     if changed := [text for name, text in other.items() if name != "initial_lr"]:  # the rate follows the config
         raise GroupwiseError(
             f"{folder} is of another run: {'; '.join(changed)}. Set that back, or pass it as the model."
         )
-    run.snapshots.start = saved["start"]
     rates = _wind(trainer.lr_scheduler, saved["position"]["step"])
-    run.stepper.position, _ = run.snapshots.restore(checkpoint, saved)
+    internals.restore(checkpoint, saved)
     for group, rate in zip(trainer.optimizer.param_groups, rates, strict=True):
         group["lr"] = rate  # of this config, which may have other steps or another rate
-    if run.stepper.position.random is not None:
-        set_random_state(run.stepper.position.random, run.device)
     return TrainerState.load_from_json(str(folder / _STATE))
 
 
 def keep_newest(output_dir: Path, limit: int | None, best: str | None) -> None:
-    """The best counts towards the limit, but does not push out the newest."""
+    """Deletes all but the newest checkpoints. The best counts towards the limit, but does not push out the newest."""
     by_age = sorted(_all_in(output_dir), key=lambda folder: ((folder / _STATE).stat().st_mtime_ns, _step(folder)))
     spare = [folder for folder in by_age[:-1] if best is None or folder != Path(best)]
     for folder in spare[: max(len(by_age) - limit, 0)] if limit and limit > 0 else ():
@@ -105,7 +98,7 @@ def _step(folder: Path) -> int:
 
 
 def _wind(schedule: Any, steps: int) -> list[Any]:
-    """By stepping it, which works whatever state it has. Returns its rates."""
+    """Steps a schedule up to `steps`, which works whatever state it has, and returns its rates."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # that the optimizer has not stepped
         for _ in range(steps - schedule.last_epoch):

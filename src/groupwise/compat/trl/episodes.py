@@ -23,7 +23,7 @@ _NOT_TOOLS = ("reset", "get_reward")
 
 
 class Environments:
-    """Instances are kept from batch to batch. Within one, each rollout has its own."""
+    """Pools of environment instances. They are kept from batch to batch, and within one each rollout has its own."""
 
     def __init__(self, factory: Any, tools: Sequence[Callable[..., Any]]) -> None:
         self.given = factory is not None
@@ -83,12 +83,12 @@ class EpisodeSetup:
         return cls(environments, Encoder(encoders, optional=environments.given, unread=unread), dialogues, rounds)
 
     def agent(self, most_episodes: int, context_length: int | None) -> Agent:
-        """Each episode swaps in the dialogue and the tools of its own environment."""
+        """Returns the episodes' settings. Each swaps in the dialogue and the tools of its own environment."""
         fullest = max(self.environments.toolboxes.values(), key=lambda toolbox: len(toolbox.names))
         return Agent(next(iter(self.dialogues.values())), fullest, None, most_episodes, context_length)
 
     def opened(self, prompt: Prompt) -> tuple[Any, Prompt]:
-        """A free environment, reset for this row, and the prompt with what that returned."""
+        """Resets a free environment for this row. Returns it, and the prompt with its observation."""
         name = self.encode.environment_of(prompt.source, prompt.columns)
         instance, row = self.environments.take(name), {"prompt": prompt.content, **prompt.columns}
         arguments = {key: value for key, value in row.items() if name is None or key != "environment"}
@@ -108,7 +108,7 @@ class EpisodeSetup:
 
 
 class _ThisThread(Worker):
-    """Scripts for TRL may set alarms in tools, and share connections or random generators among rollouts."""
+    """Runs tools on the caller's thread, since scripts for TRL may set alarms there, or share connections."""
 
     def __init__(self) -> None:
         self._awaited = None
@@ -121,7 +121,7 @@ class _ThisThread(Worker):
 
 
 class TrlEpisode(Episode):
-    """It goes on while the model calls tools, and ends with the first turn that calls none."""
+    """An episode that goes on while the model calls tools, and ends with the first turn that calls none."""
 
     _worker_class = _ThisThread
 
@@ -136,7 +136,7 @@ class TrlEpisode(Episode):
         super().reset(seed)
 
     def rollout(self, policy_version: int) -> Rollout:
-        """It is cut off only in the middle of a turn, and not when a result finds no room."""
+        """Returns the rollout. It counts as cut off only within a turn, and not when a result finds no room."""
         rollout = super().rollout(policy_version)
         return replace(rollout, finish_reason="stop") if rollout.token_ids[-1] in self._stop_ids else rollout
 

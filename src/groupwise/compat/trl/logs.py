@@ -1,4 +1,4 @@
-"""groupwise's metrics under TRL's names, as means over the steps since the last log."""
+"""What the drop-in logs: groupwise's metrics under TRL's names, and the latest completions."""
 
 import math
 import sys
@@ -38,6 +38,8 @@ def about_loss(metrics: Mapping[str, float], objective: Any) -> dict[str, float]
 
 
 class Window:
+    """The metrics of the steps since the last log."""
+
     def __init__(self) -> None:
         self._values: defaultdict[str, list[float]] = defaultdict(list)
 
@@ -49,17 +51,19 @@ class Window:
             self._values[name].append(value)
 
     def set(self, name: str, value: float) -> None:
-        """For a name whose last value is logged."""
+        """Replaces the values of a metric of which only the last is logged."""
         self._values[name] = [value]
 
     def take(self) -> dict[str, float | None]:
-        """None for a reward that applied to no completion."""
+        """Returns the means and empties the window. None stands for a reward that applied to no completion."""
         known = {name: [value for value in values if not math.isnan(value)] for name, values in self._values.items()}
         self._values.clear()
         return {name: fmean(values) if values else None for name, values in known.items()}
 
 
 class CompletionTable:
+    """The table of `log_completions`: printed, written as Parquet, and sent to the trackers that take tables."""
+
     def __init__(
         self, said: Sequence[tuple[Any, Any]], scores: Scores, advantages: list[float], pictures: list[Any]
     ) -> None:
@@ -108,7 +112,7 @@ def _shown(cell: Any) -> str:
 
 
 def _array(values: list[Any]) -> Any:
-    """As text if Parquet has no one type for them, as with the arguments that a model gives its tools."""
+    """Makes a column, of text if Parquet has no one type for the values, as with a model's tool arguments."""
     try:
         array = pyarrow.array(values)
         if "struct<>" not in str(array.type):

@@ -1,7 +1,6 @@
 """One call of `train`: groupwise's steps, with transformers' callback events and what they ask for in between."""
 
 import math
-from contextlib import ExitStack
 from pathlib import Path
 from time import time
 from typing import Any
@@ -10,26 +9,24 @@ from transformers import TrainerState
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from groupwise.compat.trl import checkpoints, logs, saving
-from groupwise.compat.trl.run import Run
+from groupwise.compat.trl.native import Native
 from groupwise.files import remove_folder
-from groupwise.learner.batch import Batch
 from groupwise.redaction import command_line_redacted
-from groupwise.trainer.stalls import Stalled
-from groupwise.types import Collected
+from groupwise.trainer.internal import Stalled
 
 
 class CallbackLoop:
-    def __init__(self, trainer: Any, run: Run, resume_from_checkpoint: Any) -> None:
-        self._trainer, self._run, self._args = trainer, run, trainer.args
+    """Runs epochs and steps in the order in which transformers' `Trainer` tells its callbacks of them."""
+
+    def __init__(self, trainer: Any, native: Native, resume_from_checkpoint: Any) -> None:
+        self._trainer, self._native, self._args = trainer, native, trainer.args
         self._window, self._losses = logs.Window(), list[float]()
-        self._new_batch: Collected | None = None
-        self._watch, self._history = run.watch(), list[dict[str, float]]()
         state = TrainerState()
         if resume_from_checkpoint:
-            state = checkpoints.restore(trainer, run, resume_from_checkpoint)
-        state.compute_steps(self._args, run.shape.steps)
-        state.max_steps, state.train_batch_size = run.shape.steps, self._args.per_device_train_batch_size
-        state.num_train_epochs = math.ceil(run.shape.steps / run.shape.steps_per_epoch)
+            state = checkpoints.restore(trainer, native, resume_from_checkpoint)
+        state.compute_steps(self._args, native.shape.steps)
+        state.max_steps, state.train_batch_size = native.shape.steps, self._args.per_device_train_batch_size
+        state.num_train_epochs = math.ceil(native.shape.steps / native.shape.steps_per_epoch)
         state.is_local_process_zero = trainer.is_local_process_zero()
         state.is_world_process_zero = trainer.is_world_process_zero()
         trainer.state = self._state = state
@@ -37,7 +34,7 @@ class CallbackLoop:
             trainer._load_callback_state()
 
     def train(self) -> TrainOutput:
-        started, state, per_epoch = time(), self._state, self._run.shape.steps_per_epoch
+        started, state, per_epoch = time(), self._state, self._native.shape.steps_per_epoch
         with command_line_redacted():
             self._event("on_train_begin")
         if self._args.eval_on_start:
@@ -53,7 +50,7 @@ class CallbackLoop:
         return self._finish(started)
 
     def _epoch(self, epoch: int, done_before: int) -> None:
-        trainer, run, per_epoch = self._trainer, self._run, self._run.shape.steps_per_epoch
+        trainer, native, per_epoch = self._trainer, self._native, self._native.shape.steps_per_epoch
         for done in range(done_before + 1, per_epoch + 1):
             self._event("on_step_begin")
             if not self._step():
@@ -66,46 +63,46 @@ class CallbackLoop:
             if trainer.control.should_training_stop:
                 return
             if trainer.control.should_epoch_stop:
-                run.stepper.position.pending = None
-                run.feed.skip((epoch + 1) * (run.shape.prompts_per_epoch or 0))
+                native.internals.skip_to((epoch + 1) * (native.shape.prompts_per_epoch or 0))
                 return
 
     def _step(self) -> bool:
-        run, optimizer = self._run, self._trainer.optimizer
+        """Takes one optimizer step. Returns False if the data has run out."""
+        internals, optimizer, state = self._native.internals, self._trainer.optimizer, self._state
         self._trainer._attributes.refuse_edits()
-        with ExitStack() as hooks:
-            hooks.enter_context(optimizer.register_step_pre_hook(self._before_the_optimizer))
-            hooks.enter_context(optimizer.register_step_post_hook(lambda *_: self._event("on_optimizer_step")))
-            if not run.stepper.advance(self._record):
-                return False
-        metrics = run.stepper.position.unlogged or {}
-        self._state.global_step = run.stepper.position.step
+        part, is_new = internals.next_minibatch()
+        if part is None:
+            return False
+        if is_new and part.batch.collected:
+            examples = part.batch.collected.examples
+            state.num_input_tokens_seen += sum(each.trained[0] + len(each.trained) for each in examples)
+            self._trainer._keep_completions(part.batch)
+        internals.trainer.forward_backward(part)
+        with (
+            optimizer.register_step_pre_hook(self._before_the_optimizer),
+            optimizer.register_step_post_hook(lambda *_: self._event("on_optimizer_step")),
+        ):
+            metrics = internals.trainer.optim_step()
+
+        state.global_step = internals.step
         self._losses.append(metrics["loss"])
-        self._history.append(dict(metrics))
-        self._watch.check(self._history)
         if "entropy_coef" in metrics:
-            metrics["entropy_coef"] = run.learner.controller.coefficient  # as the step has left it
-        self._window.add(logs.about_loss(metrics, run.objective))
+            metrics["entropy_coef"] = internals.entropy_coefficient  # as the step has left it
+        self._window.add(logs.about_loss(metrics, self._native.objective))
         for name in ("grad_norm", "learning_rate"):
             self._window.set(name, metrics[name])
-        if self._new_batch is not None:
-            self._window.add(logs.about_batch(metrics) | self._new_batch.scores.metrics)
-            self._window.set("num_tokens", self._state.num_input_tokens_seen)
-            self._new_batch = None
+        if is_new:
+            self._window.add(logs.about_batch(metrics) | part.batch.logged)
+            self._window.set("num_tokens", state.num_input_tokens_seen)
         return True
 
     def _stop_if_stalled(self) -> None:
         try:
-            self._run.stepper.stalls.check()
+            self._native.internals.check_stalls()
         except Stalled:
             if self._args.save_strategy != "no":
                 self._save()
             raise
-
-    def _record(self, collected: Collected, batch: Batch) -> None:
-        self._new_batch = collected
-        self._state.num_input_tokens_seen += sum(each.trained[0] + len(each.trained) for each in collected.examples)
-        self._trainer._keep_completions(collected.groups, collected.scores, batch)
 
     def _before_the_optimizer(self, *_: Any) -> None:
         for _number in range(self._args.gradient_accumulation_steps - 1):
@@ -113,7 +110,7 @@ class CallbackLoop:
         self._event("on_pre_optimizer_step")
 
     def _act(self) -> None:
-        """On what the callbacks ask for."""
+        """Logs, evaluates and saves, as the callbacks ask."""
         trainer = self._trainer
         if trainer.control.should_log and self._window:
             trainer.log(self._window.take())
@@ -130,11 +127,11 @@ class CallbackLoop:
         folder = output_dir / f"checkpoint-{state.global_step}"
         if state.best_global_step == state.global_step:
             state.best_model_checkpoint = str(folder)
-        checkpoints.write(trainer, self._run, folder)
+        checkpoints.write(trainer, self._native, folder)
         if self._args.push_to_hub:
             saving.push(trainer, folder)
         limit, best = self._args.save_total_limit, state.best_model_checkpoint
-        self._run.ranks.lead(lambda: checkpoints.keep_newest(output_dir, limit, best))
+        self._native.ranks.lead(lambda: checkpoints.keep_newest(output_dir, limit, best))
 
     def _finish(self, started: float) -> TrainOutput:
         trainer, state, args, steps = self._trainer, self._state, self._args, len(self._losses)
@@ -149,7 +146,7 @@ class CallbackLoop:
                 trainer._load_best_model()
             last = Path(args.output_dir, f"checkpoint-{state.global_step}")
             if args.save_total_limit == 1 and last != Path(best):
-                self._run.ranks.lead(lambda: remove_folder(last))
+                self._native.ranks.lead(lambda: remove_folder(last))
         self._event("on_train_end")
         trainer._finish_current_push()
         return TrainOutput(state.global_step, metrics["train_loss"], metrics)

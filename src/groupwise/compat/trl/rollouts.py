@@ -24,7 +24,7 @@ _REQUIRED = ("prompt_ids", "completion_ids", "logprobs")
 
 @dataclass(frozen=True)
 class TrlRolloutWorker(RolloutWorker):
-    """Leaves each completion's reward arguments with the scorer."""
+    """Samples as TRL does, and leaves each completion's reward arguments with the scorer."""
 
     setup: EpisodeSetup
     scorer: TrlScorer
@@ -33,56 +33,58 @@ class TrlRolloutWorker(RolloutWorker):
     def sample(
         self, prompts: Sequence[Prompt], size: int, settings: SamplingParams, seed: str, step: int
     ) -> list[Group]:
-        order = self.order(prompts, size, settings, seed, step)
-        return order.groups(self.sampler.each(step, partial(self._fill, order)))
+        assignment = self.assign(prompts, size, settings, seed, step)
+        return assignment.groups(self.backend.each(step, partial(self._sample_own, assignment)))
 
-    def said(self, groups: Sequence[Group]) -> list[tuple[Any, Any]]:
-        """The prompts and completions of the groups that were sampled last, from all ranks."""
+    def conversations(self, groups: Sequence[Group]) -> list[tuple[Any, Any]]:
+        """Returns the prompts and completions of the groups that were sampled last, from all ranks."""
         own = [(plain(row["prompts"]), plain(row["completions"])) for row in self.scorer.rows]
         by_rank, owners = list(map(iter, self.ranks.gather(own))), self.ranks.owners([1] * len(groups))
         return [next(by_rank[owner]) for owner, group in zip(owners, groups, strict=True) for _ in group.rollouts]
 
-    def _fill(self, order: Assignment, sampler: Sampler) -> Share:
+    def _sample_own(self, assignment: Assignment, sampler: Sampler) -> Share:
         self.setup.environments.free_all()
         self.scorer.rows = []
-        if not order.places:
+        if not assignment.places:
             return {}
         if self.rollout_func is not None:
-            return self._custom(order, sampler, self.rollout_func)
+            return self._custom(assignment, sampler, self.rollout_func)
         if sampler.agent is not None:
-            return self._played(order, sampler, sampler.agent)
-        share = order.fill(sampler)
+            return self._episodes(assignment, sampler, sampler.agent)
+        share = assignment.sample(sampler)
         for place, (_, rollouts) in share.items():
             for rollout in rollouts:
-                self._note(order.prompts[place], rollout.token_ids)
+                self._note(assignment.prompts[place], rollout.token_ids)
         return share
 
-    def _played(self, order: Assignment, sampler: Sampler, agent: Agent) -> Share:
+    def _episodes(self, assignment: Assignment, sampler: Sampler, agent: Agent) -> Share:
         episodes: list[TrlEpisode] = []
 
         def episode(*arguments: Any) -> TrlEpisode:
             episodes.append(TrlEpisode(self.setup, *arguments))
             return episodes[-1]
 
-        share = order.fill(replace(sampler, agent=replace(agent, episode=episode)))
+        share = assignment.sample(replace(sampler, agent=replace(agent, episode=episode)))
         for each in episodes:
             messages = [message_of(sampler.tokenizer, *line, bool(agent.toolbox.names)) for line in each.transcript]
             self._note(each.request.prompt, each.request.token_ids, each.instance, completions=messages)
         return share
 
-    def _custom(self, order: Assignment, sampler: Sampler, rollout_func: Callable[[list[Any]], Any]) -> Share:
-        opened = [self.setup.opened(order.prompts[place]) for place in order.places for _ in range(order.size)]
+    def _custom(self, assignment: Assignment, sampler: Sampler, rollout_func: Callable[[list[Any]], Any]) -> Share:
+        opened = [
+            self.setup.opened(assignment.prompts[place]) for place in assignment.places for _ in range(assignment.size)
+        ]
         rows = rows_of(rollout_func([deepcopy(prompt.content) for _, prompt in opened]), len(opened))
         stop_ids, pairs = {*sampler.tokens.stop, sampler.tokenizer.pad_token_id}, []
         for row, (instance, asked) in zip(rows, opened, strict=True):
-            prompt, rollout = taken_from(row, asked, stop_ids, order.step)
+            prompt, rollout = taken_from(row, asked, stop_ids, assignment.step)
             self.task.check_tokens(f"What rollout_func made of {prompt.source}", prompt.token_ids + rollout.token_ids)
             self._note(prompt, rollout.token_ids, instance, **row)
             pairs.append((prompt, rollout))
         share: Share = {}
-        for number, place in enumerate(order.places):
-            prompts, rollouts = zip(*pairs[number * order.size : (number + 1) * order.size], strict=True)
-            group = grouped(order.prompts[place], prompts, rollouts)
+        for number, place in enumerate(assignment.places):
+            prompts, rollouts = zip(*pairs[number * assignment.size : (number + 1) * assignment.size], strict=True)
+            group = grouped(assignment.prompts[place], prompts, rollouts)
             share[place] = {"token_ids": group.prompt.token_ids}, group.rollouts
         return share
 
@@ -99,14 +101,14 @@ class TrlRolloutWorker(RolloutWorker):
 
 
 def completion_of(tokenizer: Any, prompt: Any, before: Sequence[int], written: Sequence[int]) -> Any:
-    """Text after a prompt that is text, and otherwise a list of one message."""
+    """Returns a completion as TRL's rewards get it: text after a text prompt, and else a list of one message."""
     if isinstance(prompt, str):
         return tokenizer.decode(list(written), skip_special_tokens=True)
     return [_parsed(tokenizer, before, written) or _plain(tokenizer, written)]
 
 
 def message_of(tokenizer: Any, message: Message, before: Sequence[int], written: Sequence[int], tools: bool) -> Message:
-    """One of an episode's. Where there are `tools`, the reasoning has a key of its own."""
+    """Returns one of an episode's messages as TRL has it. With `tools`, the reasoning has a key of its own."""
     if message["role"] != "assistant":
         return {key: value for key, value in message.items() if key != "tool_call_id"}
     calls = [{"type": "function", "function": call["function"]} for call in message.get("tool_calls", ())]
@@ -123,7 +125,7 @@ def _plain(tokenizer: Any, written: Sequence[int]) -> dict[str, Any]:
 
 
 def _parsed(tokenizer: Any, before: Sequence[int], written: Sequence[int]) -> dict[str, Any] | None:
-    """By the tokenizer, if it knows its model's format and this text keeps to it."""
+    """Has the tokenizer parse a turn, if it knows its model's format and this text keeps to it."""
     if getattr(tokenizer, "response_template", None) is not None:
         with suppress(ValueError, TypeError, KeyError):
             message = dict(tokenizer.parse_response(list(written), prefix=list(before)))
@@ -132,7 +134,7 @@ def _parsed(tokenizer: Any, before: Sequence[int], written: Sequence[int]) -> di
 
 
 def rows_of(returned: Any, count: int) -> list[dict[str, Any]]:
-    """One for each completion. A value that is not a list belongs to all of them."""
+    """Splits what `rollout_func` returned by completion. A value that is not a list belongs to all of them."""
     if not isinstance(returned, Mapping) or not all(key in returned for key in _REQUIRED):
         raise GroupwiseError(f"rollout_func must return a dict with {', '.join(_REQUIRED)}, not {returned!r:.60}.")
     columns = {}
@@ -148,7 +150,7 @@ def rows_of(returned: Any, count: int) -> list[dict[str, Any]]:
 
 
 def taken_from(row: dict[str, Any], prompt: Prompt, stop_ids: Collection[int], step: int) -> tuple[Prompt, Rollout]:
-    """What is left in `row` is for the rewards."""
+    """Takes a prompt and a rollout out of `row`. What is left in it is for the rewards."""
     prompt_ids, token_ids = (tuple(map(int, row.pop(key))) for key in _REQUIRED[:2])
     logps, own = row.pop("logprobs"), row.pop("env_mask", None)
     own = [True] * len(token_ids) if own is None else list(map(bool, own))

@@ -1,7 +1,7 @@
 """Iterates over a dataset's rows in TRL's order, and encodes them as prompts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sized
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -57,8 +57,15 @@ class TrainingRows:
         return ((place, dataset[place]) for place in order)
 
 
-def held_out_rows(dataset: Any, args: Any) -> Iterator[Row]:
-    return (Row(f"eval_dataset[{place}]", row, args) for place, row in enumerate(dataset))
+@dataclass(frozen=True)
+class HeldOutRows:
+    """An evaluation dataset's rows, in order."""
+
+    dataset: Any
+    args: Any
+
+    def __iter__(self) -> Iterator[Row]:
+        return (Row(f"eval_dataset[{place}]", row, self.args) for place, row in enumerate(self.dataset))
 
 
 class Encoder:

@@ -24,7 +24,7 @@ def save(trainer: Any, folder: Path, write_more: Callable[[Path], object] = lamb
     with uninterrupted():
         save_model(
             trainer.model,
-            trainer._run.source,
+            trainer._native.source,
             folder,
             tokenizer=trainer.processing_class,
             quantised_by_name=True,

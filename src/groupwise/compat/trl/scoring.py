@@ -14,15 +14,15 @@ from groupwise.envs.environment import reset_names
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.calls import Call, Failure, Outcome
 from groupwise.rewards.function import Pair, RewardFunction
-from groupwise.rewards.model import loaded_classifier, refuse_a_language_model
+from groupwise.rewards.model import RewardModel, loaded_classifier
 from groupwise.rewards.scoring import Scorer
 from groupwise.special_tokens import SpecialTokens
 from groupwise.types import Prompt
 
-_CLASSIFIED_AT_ONCE = 16
-
 
 class TrlScorer(Scorer):
+    """Calls rewards as TRL does, with the arguments that the rollout worker has left in `rows`."""
+
     none_is_zero = True
 
     def __init__(
@@ -38,10 +38,10 @@ class TrlScorer(Scorer):
             self.rewards[name] = _Function(self, function, name)
 
     def check_columns(self, prompt: Prompt) -> None:
-        """A function says what it lacks when it is called."""
+        """Checks nothing, since a function says what it lacks when it is called."""
 
     def check_answers(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
-        """TRL's rewards pass over an answer that they cannot read."""
+        """Checks nothing, since TRL's rewards pass over an answer that they cannot read."""
 
     def names_column(self, column: str) -> bool:
         return super().names_column(column) or any(reset_names(each, column) for each in self.environments)
@@ -56,7 +56,7 @@ class TrlScorer(Scorer):
 
 
 class _Function(RewardFunction):
-    """Never called for one completion at a time, whatever its parameters are named."""
+    """A reward that is never called for one completion at a time, whatever its parameters are named."""
 
     per_completion = False
 
@@ -115,40 +115,31 @@ def environment_reward(kind: Any) -> tuple[str, Callable[..., Any]]:
     return kind.__name__, awaited if inspect.iscoroutinefunction(kind.get_reward) else plain
 
 
-class Classifier:
-    """Its first logit on prompt and completion, with no special tokens but those of its chat template."""
+class Classifier(RewardModel):
+    """A reward model that is loaded as TRL loads one, and reads the tokens that TRL would give it."""
 
     def __init__(self, model: Any, tokenizer: Any, args: Any, device: torch.device) -> None:
         loading = {"trust_remote_code": args.trust_remote_code} | (args.model_init_kwargs or {})
         if isinstance(model, str):
             model = loaded_classifier(model, **{"dtype": "auto"} | loading | {"num_labels": 1, "device_map": None})
-        refuse_a_language_model(model)
         if tokenizer is None:
             if not model.name_or_path:
                 raise GroupwiseError("A reward model that was built in memory needs reward_processing_classes.")
             tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=args.trust_remote_code)
+        super().__init__(model, tokenizer, SpecialTokens(tokenizer, split=splits_special_tokens(args)))
         if tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token
-        model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+        if not getattr(model, "is_quantized", False):
+            model.to(device)
         self.name = model.name_or_path.rstrip("/").rpartition("/")[2] or type(model).__name__
-        self.model: Any = (model if getattr(model, "is_quantized", False) else model.to(device)).eval()
-        self.tokenizer, self._template_kwargs = tokenizer, args.chat_template_kwargs or {}
-        self._special = SpecialTokens(tokenizer, split=splits_special_tokens(args))
+        self._template_kwargs = args.chat_template_kwargs or {}
 
-    @torch.no_grad()
-    def __call__(self, prompts: list[Any], completions: list[Any]) -> list[float]:
-        tokenizer, scores = self.tokenizer, []
-        wholes = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
-        texts = [
-            each
-            if isinstance(each, str)
-            else tokenizer.apply_chat_template(
-                self._special.escaped_chat(each), tokenize=False, **self._template_kwargs
-            )
-            for each in wholes
-        ]
-        for start in range(0, len(texts), _CLASSIFIED_AT_ONCE):
-            part = [self._special.encode(text)["input_ids"] for text in texts[start : start + _CLASSIFIED_AT_ONCE]]
-            inputs = tokenizer.pad({"input_ids": part}, padding_side="right", return_tensors="pt")
-            scores += self.model(**inputs.to(self.model.device)).logits[:, 0].float().tolist()
-        return scores
+    def _encoded(self, prompt: Any, completion: Any) -> tuple[int, ...]:
+        """Adds no special tokens but the chat template's. TRL scores the last token that is not the pad token."""
+        if not isinstance(text := prompt + completion, str):
+            chat = self._special.escaped_chat(text)
+            text = self.tokenizer.apply_chat_template(chat, tokenize=False, **self._template_kwargs)
+        token_ids = list(self._special.encode(text)["input_ids"])
+        while len(token_ids) > 1 and token_ids[-1] == self.tokenizer.pad_token_id:
+            token_ids.pop()
+        return tuple(token_ids)

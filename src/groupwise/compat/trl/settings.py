@@ -29,7 +29,7 @@ _TRLS_WORDS = {
 
 @dataclass(frozen=True)
 class Shape:
-    """TRL counts in micro-batches. A rollout batch here is one generation, or as many as one step spans."""
+    """TRL's batch sizes as steps and rollout batches. Such a batch is one generation, or all that a step spans."""
 
     generation_prompts: int
     generations: int  # in a rollout batch
@@ -73,7 +73,7 @@ class Shape:
 
 
 def train_config(args: Any, shape: Shape, *, episodic: bool) -> TrainConfig:
-    """Without the optimizer, logs and checkpoints, which follow transformers' rules."""
+    """Returns the config without the optimizer, logs and checkpoints, which follow transformers' rules."""
     refuse_unsupported(args)
     _refuse_values(args)
     options = _sampling(args, episodic)
@@ -85,7 +85,6 @@ def train_config(args: Any, shape: Shape, *, episodic: bool) -> TrainConfig:
     if args.use_vllm and args.vllm_mode == "server":
         url = args.vllm_server_base_url or f"http://{args.vllm_server_host}:{args.vllm_server_port}"
         options |= {"vllm_server_base_url": url, "vllm_server_timeout": args.vllm_server_timeout}
-        options["output_dir"] = args.output_dir  # where the server reads the weights
     return TrainConfig(
         steps=shape.steps,
         prompts_per_batch=shape.generation_prompts * shape.generations,
@@ -101,6 +100,7 @@ def train_config(args: Any, shape: Shape, *, episodic: bool) -> TrainConfig:
         bf16=None if args.bf16 and args.device.type != "cpu" else bool(args.bf16),
         torch_compile=args.torch_compile,
         progress=False,
+        check_rewards=False,
         **options,
     )
 
@@ -110,12 +110,12 @@ def in_trls_words(message: str) -> str:
 
 
 def splits_special_tokens(args: Any) -> bool:
-    """It is among the template's arguments, where TRL passes over it, so that a script runs under either import."""
+    """Reads the option from the template's arguments, where TRL ignores it, so a script runs under either import."""
     return (args.chat_template_kwargs or {}).get("split_special_tokens", True)
 
 
 def objective_of(args: Any, functions: int, environments: int) -> Objective:
-    """An environment's reward has the weight 1."""
+    """Returns the objective of a `GRPOConfig`. An environment's reward has the weight 1."""
     given = {name: getattr(args, name) for name in GRPOConfig.__annotations__}  # a subclass's may look misspelt
     if (weights := args.reward_weights) is not None:
         if len(weights) != functions:

@@ -17,12 +17,13 @@ from groupwise.compat.trl.episodes import Environments
 from groupwise.compat.trl.logs import CompletionTable
 from groupwise.compat.trl.loop import CallbackLoop
 from groupwise.compat.trl.models import model_source
-from groupwise.compat.trl.run import Run, device_of
+from groupwise.compat.trl.native import Native, device_of
+from groupwise.compat.trl.rollouts import TrlRolloutWorker
+from groupwise.compat.trl.rows import HeldOutRows, checked_dataset
 from groupwise.compat.trl.scoring import named_rewards
 from groupwise.errors import GroupwiseError, warn
 from groupwise.files import replace_text
 from groupwise.learner.batch import Batch
-from groupwise.types import Group, Scores
 
 # TRL's and transformers' own loop would call these. An override would silently do nothing here.
 _NEVER_CALLED = (
@@ -35,7 +36,7 @@ _NEVER_CALLED = (
 
 
 class GRPOTrainer(Trainer):
-    """Takes what TRL's takes. Sampling, the loss and the update are groupwise's."""
+    """A trainer that takes what TRL's `GRPOTrainer` takes. Sampling, the loss and the update are groupwise's."""
 
     control: Any
 
@@ -74,7 +75,7 @@ class GRPOTrainer(Trainer):
             raise GroupwiseError("rollout_func writes whole rollouts, so it must call the tools itself. Remove tools.")
         (enable_full_determinism if args.full_determinism else set_seed)(args.seed)
         source = model_source(model, processing_class, quantization_config, peft_config, args)
-        self._run = Run(
+        self._native = Native(
             source,
             named_rewards(reward_funcs, reward_processing_classes, args, device_of(args)),
             Environments(environment_factory, tools or []),
@@ -83,14 +84,14 @@ class GRPOTrainer(Trainer):
             args,
             train_dataset,
         )
-        self._attributes = attributes.Attributes(self._run)
+        self._attributes = attributes.Attributes(self._native)
         super().__setattr__("rollout_func", rollout_func)
         self._completions: CompletionTable | None = None
         self._hub = HfApi()  # one, so that its uploads take turns
         self._owns_schedule = optimizers[1] is None
-        self.reward_func_names = self._run.scorer.names
+        self.reward_func_names = self._native.scorer.names
         super().__init__(
-            model=self._run.parallel.model,
+            model=self._native.models.parallel.model,
             args=args,
             data_collator=list,
             train_dataset=train_dataset,
@@ -114,21 +115,21 @@ class GRPOTrainer(Trainer):
     def train(
         self, resume_from_checkpoint: str | bool | None = None, trial: None = None, ignore_keys_for_eval: Any = None
     ) -> TrainOutput:
-        """From step 0, unless it is given a checkpoint's folder, or True for the newest in `output_dir`."""
+        """Trains from step 0, unless it is given a checkpoint's folder, or True for the newest in `output_dir`."""
         if trial is not None:
             raise GroupwiseError("hyperparameter_search is not supported. Make a new trainer for each trial.")
-        run = self._run
-        run.follow(self.args, self.train_dataset)
+        native = self._native
+        native.read(self.args, self.train_dataset)
         if self._owns_schedule:
             self.lr_scheduler = None
         self.create_optimizer()
-        self.create_scheduler(num_training_steps=run.shape.steps)
+        self.create_scheduler(num_training_steps=native.shape.steps)
         self.callback_handler.optimizer, self.callback_handler.lr_scheduler = self.optimizer, self.lr_scheduler
-        run.begin(self.optimizer, self.lr_scheduler)
+        native.build(self.optimizer, self.lr_scheduler)
         self.is_in_train = True
         try:
-            with run.in_use():
-                return CallbackLoop(self, run, resume_from_checkpoint).train()
+            with native.internals.in_use():
+                return CallbackLoop(self, native, resume_from_checkpoint).train()
         finally:
             self.is_in_train = False
 
@@ -144,17 +145,23 @@ class GRPOTrainer(Trainer):
         if isinstance(dataset, Mapping):
             parts = (self.evaluate(part, None, f"{metric_key_prefix}_{name}") for name, part in dataset.items())
             return {name: value for part in parts for name, value in part.items()}
-        run, args, started = self._run, self.args, time()
+        native, args, started = self._native, self.args, time()
         if not self.is_in_train:
-            run.follow(args, self.train_dataset)
+            native.read(args, self.train_dataset)
+            native.build()
 
-        def after_each(groups: Sequence[Group], scores: Scores, batch: Batch) -> None:
-            self._keep_completions(groups, scores, batch)
+        def after_each(batch: Batch) -> None:
+            self._keep_completions(batch)
             self.control = self.callback_handler.on_prediction_step(args, self.state, self.control)
 
-        with run.in_use():
-            found, scores = run.evaluate(dataset, self.state.global_step, after_each)
-        (window := logs.Window()).add(logs.about_loss(found, run.objective) | logs.about_batch(found) | scores.metrics)
+        rows, config = HeldOutRows(checked_dataset("eval_dataset", dataset), args), native.config
+        size = args.num_generations_eval or config.group_size
+        prompts = max(config.prompts_per_batch * config.group_size // size, 1)  # a generation's worth at a time
+        with native.internals.in_use():
+            scores, found = native.internals.evaluate_with_loss(rows, size, prompts, self.state.global_step, after_each)
+        (window := logs.Window()).add(
+            logs.about_loss(found, native.objective) | logs.about_batch(found) | scores.metrics
+        )
         window.set("num_tokens", self.state.num_input_tokens_seen)
         named = {name: value for name, value in window.take().items() if name != "entropy_coef"}
         metrics = {f"{metric_key_prefix}_{name}": value for name, value in named.items()}
@@ -180,7 +187,7 @@ class GRPOTrainer(Trainer):
         """Writes README.md in `output_dir`, unless the user has one there."""
         if not self.is_world_process_zero():
             return
-        folder, base = Path(self.args.output_dir), self._run.source.name
+        folder, base = Path(self.args.output_dir), self._native.source.name
         name = model_name or PurePath(self.args.hub_model_id or folder.absolute()).name
         on_the_hub = "/" in base and not Path(base).exists()
         about = ModelCardData(
@@ -201,18 +208,19 @@ class GRPOTrainer(Trainer):
         replace_text(card, f"---\n{about.to_yaml()}\n---\n\n# {name}\n\n{text}\n")
 
     def _save(self, output_dir: str | None = None, state_dict: Any = None) -> None:
-        """What `save_model` and `push_to_hub` write with."""
+        """Writes the model, for `save_model` and `push_to_hub`."""
         if self.args.should_save:
             saving.save(self, Path(output_dir or self.args.output_dir).expanduser())
 
     def _load_best_model(self) -> None:
-        if self._run.source.initial_lora:
+        if self._native.source.initial_lora:
             return saving.load_first_half(self.model, Path(self.state.best_model_checkpoint))
         super()._load_best_model()
 
-    def _keep_completions(self, groups: Sequence[Group], scores: Scores, batch: Batch) -> None:
-        if self.args.log_completions:
-            pictures = [group.prompt.pictures for group in groups for _ in group.rollouts]
-            self._completions = CompletionTable(
-                self._run.worker.said(groups), scores, batch.advantages.tolist(), pictures
-            )
+    def _keep_completions(self, batch: Batch) -> None:
+        if self.args.log_completions and batch.collected:
+            scores, worker = batch.collected.scores, self._native.internals.worker
+            assert isinstance(worker, TrlRolloutWorker)
+            pictures = [group.prompt.pictures for group in scores.groups for _ in group.rollouts]
+            said = worker.conversations(scores.groups)
+            self._completions = CompletionTable(said, scores, batch.advantages.tolist(), pictures)

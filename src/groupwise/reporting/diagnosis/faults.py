@@ -85,6 +85,9 @@ class Monitor:
         self._reworded = reworded
         self._read, self._said = 0, set[str]()
 
+    def set_objective(self, options: Mapping[str, Any]) -> None:
+        self._evidence.objective = options
+
     def check(self, history: Sequence[Metrics]) -> None:
         """Reads the new metrics after a step, and warns of new faults. A resumed run repeats only those that hold."""
         for metrics in history[self._read :]:

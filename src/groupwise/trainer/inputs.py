@@ -1,0 +1,268 @@
+"""Checks the rows, groups and numbers that a user's loop gives the trainer, and collects them for the learner."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from numbers import Real
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from groupwise.data.checksums import tokens_checksum
+from groupwise.engine.sampling_params import SamplingParams
+from groupwise.errors import GroupwiseError, quoted
+from groupwise.learner.batch import Batch
+from groupwise.objective.advantages import AdvantageRule
+from groupwise.rollout.metrics import total_rewards
+from groupwise.rollout.task import Task
+from groupwise.runtime.distributed import Ranks
+from groupwise.trainer.run import Run
+from groupwise.types import Collected, Example, Group, Metrics, Prompt, Rollout, Scores, group_ids_of, rollouts_of
+
+_OWN_SCORE = "score"  # the name of a user's own numbers in rollouts.jsonl
+
+
+def prompts_of(rows: Any, task: Task, params: SamplingParams) -> list[Prompt]:
+    """Returns a prompt for each row, in order. `rows` is anything that the Trainer takes as data, or prompts."""
+    too_long: list[Prompt] = []
+    if isinstance(rows, list | tuple) and rows and all(isinstance(row, Prompt) for row in rows):
+        if task.agent is not None and task.agent.environment is not None:
+            raise GroupwiseError("These prompts hold their environment's first observation. Give sample the rows.")
+        prompts, limit = [_checked_prompt(row, task) for row in rows], task.longest_prompt(params)
+        too_long += (prompt for prompt in prompts if limit is not None and len(prompt.token_ids) > limit)
+    else:
+        prompts = list(task.feed(rows, params, False, scored=False).one_pass(too_long))
+    if too_long:
+        raise GroupwiseError(
+            f"{too_long[0].source} has {len(too_long[0].token_ids):,} tokens, and a prompt may have "
+            f"{task.longest_prompt(params):,}. Leave it out, raise max_prompt_length, or lower max_new_tokens."
+        )
+    return prompts
+
+
+def checked_groups(given: Any, task: Task, ranks: Ranks) -> list[Group]:
+    """Returns the groups that have a rollout. They must be this tokenizer's, and the same on every rank."""
+    groups = list(given) if isinstance(given, Iterable) else None
+    if groups is None or not all(isinstance(group, Group) for group in groups):
+        found = type(given if groups is None else next(g for g in groups if not isinstance(g, Group))).__name__
+        raise GroupwiseError(f"groups must be a list of gw.Group, as sample returns, and this has a {found}.")
+    for group in groups:
+        is_a_list = isinstance(group.rollouts, Sequence) and all(isinstance(r, Rollout) for r in group.rollouts)
+        if not isinstance(group.prompt, Prompt) or not is_a_list:
+            raise GroupwiseError("A Group takes a prompt and a list of rollouts: gw.Group(group.prompt, [rollout]).")
+        source = _checked_prompt(group.prompt, task).source
+        for rollout in group.rollouts:
+            task.check_tokens(f"A rollout of {source}", rollout.token_ids)
+            if not 0 < len(rollout.token_ids) == len(rollout.logps) >= rollout.written[-1][1]:
+                raise GroupwiseError(
+                    f"A rollout of {source} has {len(rollout.token_ids)} token_ids and {len(rollout.logps)} logps, "
+                    "or turns that they do not cover. To train on edited text, use prepare(conversations=...)."
+                )
+    groups = [group for group in groups if group.rollouts]
+    check_ranks_agree("groups", (each.token_ids for g in groups for each in (g.prompt, *g.rollouts)), ranks)
+    return groups
+
+
+def check_ranks_agree(name: str, sequences: Iterable[tuple[int, ...]], ranks: Ranks) -> None:
+    if ranks.size > 1 and len(set(ranks.gather(tokens_checksum(sequences)))) > 1:
+        raise GroupwiseError(
+            f"The ranks hold different {name}. Every rank must give the same ones in the same order, and groupwise "
+            "shares them out. Seed any random choice."
+        )
+
+
+def checked_batch(batch: Any) -> Batch:
+    if not isinstance(batch, Batch):
+        raise GroupwiseError(
+            f"This takes the batch that prepare(groups, scores) returns, not a {type(batch).__name__}."
+        )
+    return batch
+
+
+def collected_from(groups: list[Group], scores: Any, advantages: Any, recent: Sequence[Scores], run: Run) -> Collected:
+    """Collects the arguments of `prepare`. `recent` are the results of the last calls of `score`.
+
+    The metrics cover all that was scored together with these groups, since those that a loop keeps would hide how the
+    policy is doing.
+    """
+    if not groups:
+        raise GroupwiseError("There is no rollout to prepare. If your loop has dropped them all, skip the step.")
+    if (scores is None) == (advantages is None):
+        raise GroupwiseError("Give prepare either scores, from which it computes advantages, or advantages=...")
+    objective, examples = run.learner.objective, run.task.collected(Scores({}, groups=groups)).examples
+    whole = scores if isinstance(scores, Scores) else _scored_together(groups, recent)
+    own, metrics = Scores({}, groups=groups), Metrics()
+    if whole is not None:
+        whole = replace(whole, weights=objective.reward_weights, groups=whole.groups or groups)
+        own = _scores_of(groups, whole)
+        metrics = total_rewards(whole, group_ids_of(whole.groups)).metrics
+
+    if advantages is not None:
+        _refuse_options_of_scores(run, "advantages", ["use_kl_in_reward"])
+        advantages = _advantages(advantages, rollouts_of(groups), examples, run.ranks)
+        metrics.pop("frac_reward_zero_std", None)  # ties cost these advantages nothing
+    elif not isinstance(scores, Scores):
+        _refuse_options_of_scores(run, "a list of scores", ["per_turn_advantages"])
+        own = replace(own, by_reward={_OWN_SCORE: _numbers(scores, len(examples), run.ranks)}, weights=None)
+        totals = total_rewards(own, group_ids_of(groups)).metrics
+        metrics |= {name: value for name, value in totals.items() if not name.startswith("rewards/")}
+    is_relative = advantages is None and AdvantageRule(objective.options).estimator.built_in
+    if is_relative and len(examples) == len(groups):
+        raise GroupwiseError(
+            "Every group has one rollout, which is its own baseline, so every advantage would be 0. To train on "
+            "chosen rollouts, give prepare advantages=[1, ...] in place of scores."
+        )
+    metrics |= run.worker.metrics((whole or own).groups, whole or own) | _staleness(groups, run)
+    temperature = _temperature(rollouts_of(groups))
+    examples = list(map(_without_greedy_logps, examples, rollouts_of(groups)))
+    return Collected(examples, group_ids_of(groups), own, metrics, advantages, temperature)
+
+
+def every_token_of(groups: Sequence[Group]) -> Iterable[tuple[list[int], Collected]]:
+    """Yields, for each temperature, the numbers of its rollouts and those as rows in which every token is scored."""
+    rows = [(number, g.prompt, rollout) for number, g in enumerate(groups) for rollout in g.rollouts]
+    for temperature in dict.fromkeys(rollout.temperature for _, _, rollout in rows):
+        places = [place for place, (_, _, rollout) in enumerate(rows) if rollout.temperature == temperature]
+        examples = [_whole_example(*rows[place][1:]) for place in places]
+        yield places, Collected(examples, [rows[place][0] for place in places], Scores({}), temperature=temperature)
+
+
+def checked_values(values: Mapping[str, Any]) -> Metrics:
+    """Returns the arguments of `log` as floats."""
+    plain = {name: _plain(value) for name, value in values.items()}
+    for name, value in plain.items():
+        if not isinstance(value, Real):
+            raise GroupwiseError(f"log takes numbers, and {name} is {quoted(value)}. Give one number for the step.")
+    return {name: float(value) for name, value in plain.items()}
+
+
+def _checked_prompt(prompt: Prompt, task: Task) -> Prompt:
+    if prompt.vocabulary not in (None, task.vocabulary_checksum):
+        raise GroupwiseError(
+            f"{prompt.source} was sampled with another tokenizer, so its token ids mean other text to this model. "
+            "Sample with this trainer, or give the text to prepare(conversations=...)."
+        )
+    task.check_tokens(prompt.source, prompt.token_ids)
+    return prompt
+
+
+def _scored_together(groups: Sequence[Group], recent: Sequence[Scores]) -> Scores | None:
+    """Joins the calls of `score` that the groups' rollouts came from, if all came from one."""
+    lacking, parts = set(map(id, rollouts_of(groups))), list[Scores]()
+    for scores in reversed(recent):
+        if found := lacking.intersection(map(id, rollouts_of(scores.groups))):
+            lacking -= found
+            parts.insert(0, scores)
+    return None if lacking else Scores.joined(parts)
+
+
+def _scores_of(groups: Sequence[Group], scores: Scores) -> Scores:
+    """Picks out the scores of these groups, from which rollouts may have been dropped since they were scored."""
+    scored, wanted = rollouts_of(scores.groups), rollouts_of(groups)
+    for name, values in scores.by_reward.items():
+        if len(values) != len(scored):
+            raise GroupwiseError(f"scores has {len(values)} values of {name!r} for {len(scored)} rollouts.")
+    places = {id(rollout): place for place, rollout in enumerate(scored)}
+    if list(map(id, wanted)) != list(map(id, scored)) and all(id(rollout) in places for rollout in wanted):
+        return scores.select([places[id(rollout)] for rollout in wanted], groups)
+    if [each.token_ids for each in wanted] != [each.token_ids for each in scored]:
+        raise GroupwiseError("These scores are of other rollouts. Score these groups, or give a list of numbers.")
+    return replace(scores, groups=groups)
+
+
+def _refuse_options_of_scores(run: Run, given: str, names: Sequence[str]) -> None:
+    options = run.learner.objective.options | {"per_turn_advantages": run.config.per_turn_advantages}
+    for name in filter(options.get, names):
+        raise GroupwiseError(f"{name} has no effect on {given}. Give prepare what score returned, or remove {name}.")
+
+
+def _numbers(given: Any, count: int, ranks: Ranks) -> list[float | None]:
+    values = _one_for_each("scores", given, count)
+    for place, value in enumerate(values):
+        if value is not None and not (isinstance(value, Real) and not math.isinf(value)):
+            raise GroupwiseError(f"scores[{place}] must be a finite number, or None for no score, not {quoted(value)}.")
+    agreed = _of_the_first_rank("scores", [math.nan if value is None else value for value in values], ranks)
+    return [None if math.isnan(value) else value for value in agreed]
+
+
+def _advantages(
+    given: Any, rollouts: Sequence[Rollout], examples: Sequence[Example], ranks: Ranks
+) -> list[float | list[float]]:
+    """Returns a number for each rollout, or one for each of its trained tokens. Those of the prompt get 0."""
+    values = _one_for_each("advantages", given, len(rollouts))
+    rows = [[_plain(each) for each in value] if isinstance(value, list | tuple) else [value] for value in values]
+    for place, (value, row, rollout) in enumerate(zip(values, rows, rollouts, strict=True)):
+        if isinstance(value, list | tuple) and len(row) != len(rollout.token_ids):
+            raise GroupwiseError(
+                f"advantages[{place}] has {len(row)} values, and that rollout has {len(rollout.token_ids)} token_ids. "
+                "Give one for each token, the stop token included and without padding, or one number for the rollout."
+            )
+        if wrong := [each for each in row if not (isinstance(each, Real) and math.isfinite(each))]:
+            raise GroupwiseError(f"advantages[{place}] must hold finite numbers, not {quoted(wrong[0])}.")
+    agreed = iter(_of_the_first_rank("advantages", [each for row in rows for each in row], ranks))
+    advantages: list[float | list[float]] = []
+    for value, row, example in zip(values, rows, examples, strict=True):
+        numbers, start = [next(agreed) for _ in row], example.prompt_length
+        if isinstance(value, list | tuple):
+            advantages.append([numbers[place - start] if place >= start else 0.0 for place in example.trained])
+        else:
+            advantages.append(numbers[0])
+    return advantages
+
+
+def _one_for_each(name: str, given: Any, count: int) -> list[Any]:
+    values = _plain(given)
+    if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+        raise GroupwiseError(f"{name} must be a list with an entry for each rollout, not {quoted(given)}.")
+    if len(values := list(map(_plain, values))) != count:
+        raise GroupwiseError(
+            f"{name} has {len(values)} entries, and the groups have {count} rollouts. Give one flat list, with an "
+            "entry for each rollout, group after group."
+        )
+    return values
+
+
+def _plain(value: Any) -> Any:
+    """Converts a tensor or an array to Python's numbers and lists."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _of_the_first_rank(name: str, numbers: list[Any], ranks: Ranks) -> list[float]:
+    """Returns the first rank's numbers. The others' may differ by rounding, as when each runs its own model."""
+    first, *others = ranks.gather(torch.tensor(numbers, dtype=torch.float64))
+    if not all(each.shape == first.shape and each.allclose(first, 1e-2, 1e-4, equal_nan=True) for each in others):
+        raise GroupwiseError(
+            f"The ranks gave prepare different {name}. Every rank holds all the groups, and must compute the same "
+            "numbers for them. Seed any random ones."
+        )
+    return first.tolist()
+
+
+def _temperature(rollouts: Sequence[Rollout]) -> float | None:
+    """Returns the one that they were sampled at, which the loss must use too. Greedy rollouts go with any."""
+    temperatures = sorted({rollout.temperature for rollout in rollouts if rollout.temperature})
+    if len(temperatures) > 1:
+        raise GroupwiseError(
+            f"These rollouts were sampled at temperatures {temperatures[0]:g} and {temperatures[1]:g}, and a batch "
+            "has one. Prepare them apart, and call forward_backward on each batch."
+        )
+    return temperatures[0] if temperatures else None
+
+
+def _without_greedy_logps(example: Example, rollout: Rollout) -> Example:
+    """Drops the sampler's log-probs of a greedy rollout, which were not those of a draw."""
+    return replace(example, logps=(math.nan,) * len(example.logps)) if rollout.temperature == 0 else example
+
+
+def _whole_example(prompt: Prompt, rollout: Rollout) -> Example:
+    start, count = len(prompt.token_ids), len(rollout.token_ids)
+    token_ids, places = (*prompt.token_ids, *rollout.token_ids), tuple(range(start, start + count))
+    return Example(token_ids, start, places, rollout.logps, (0,) * count, images=prompt.images)
+
+
+def _staleness(groups: Sequence[Group], run: Run) -> Metrics:
+    ages = [run.state.step - version for rollout in rollouts_of(groups) for version in rollout.versions]
+    if not run.config.max_staleness or not ages:
+        return {}
+    return {"sampling/staleness/mean": fmean(ages), "sampling/staleness/max": max(ages)}

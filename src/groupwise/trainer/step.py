@@ -1,0 +1,58 @@
+"""Gathers one optimizer step's row of metrics."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from statistics import fmean, mean
+from time import perf_counter
+
+from groupwise.errors import GroupwiseError
+from groupwise.learner.batch import Batch
+from groupwise.types import Metrics, Scores
+
+
+class StepTimer:
+    """Times a step, from the first call that works towards it."""
+
+    def __init__(self) -> None:
+        self._started, self._seconds = perf_counter(), {"time/sampling": 0.0, "time/rewards": 0.0}
+
+    @contextmanager
+    def timing(self, name: str) -> Iterator[None]:
+        started = perf_counter()
+        yield
+        self._seconds[name] += perf_counter() - started
+
+    @property
+    def metrics(self) -> Metrics:
+        elapsed = perf_counter() - self._started
+        return self._seconds | {"time/update": elapsed - sum(self._seconds.values()), "step_time": elapsed}
+
+
+def step_row(step: int, batches: Sequence[Batch], others: Metrics) -> Metrics:
+    """Returns the metrics of the step's batches, then `others`, then what the rewards logged."""
+    row = {"step": step} | _joined([(batch.metrics, len(batch)) for batch in batches]) | others
+    return Scores({}, metrics=_joined([(batch.logged, len(batch)) for batch in batches])).beside(row)
+
+
+def with_logged(row: Metrics, by_rank: Sequence[Metrics]) -> Metrics:
+    """Adds the values of `Trainer.log`, each as its mean over the ranks that gave one."""
+    names = dict.fromkeys(name for logged in by_rank for name in logged)
+    if taken := [name for name in names if name in row]:
+        raise GroupwiseError(f"log({taken[0]}=...) uses the name of a metric that the step has already. Use another.")
+    return row | {name: mean(logged[name] for logged in by_rank if name in logged) for name in names}
+
+
+def _joined(parts: Sequence[tuple[Metrics, int]]) -> Metrics:
+    """Joins several batches' metrics: extremes stay extremes, counts add up, and the rest is weighted by rows."""
+    joined: Metrics = {}
+    for name in dict.fromkeys(name for metrics, _ in parts for name in metrics):
+        values, rows = zip(*((metrics[name], rows) for metrics, rows in parts if name in metrics), strict=True)
+        if len(values) == 1 or name.startswith("completions/min_"):
+            joined[name] = min(values)
+        elif name.startswith("completions/max_") or name.endswith("staleness/max"):
+            joined[name] = max(values)
+        elif name in ("completions/unscored", "rewards/failed", "episodes/failed", "episodes/oversized_replies"):
+            joined[name] = sum(values)
+        else:
+            joined[name] = fmean(values, rows)
+    return joined
