@@ -7,7 +7,7 @@ PYTEST := $(BIN)/pytest
 QUICK := tests/objective tests/data tests/rewards tests/evaluation tests/cli/test_recipe.py tests/envs/test_tools.py \
 	$(addprefix tests/model/test_,$(addsuffix .py,prefix_tree lm_head scoring)) tests/engine/test_startup_check.py \
 	$(addprefix tests/rollout/test_,$(addsuffix .py,data_order conversations)) tests/checkpoint/test_formats.py \
-	$(addprefix tests/trainer/test_,$(addsuffix .py,trainer refusals)) \
+	$(addprefix tests/trainer/test_,$(addsuffix .py,trainer refusals own_loop)) \
 	tests/compat/trl/test_beside_trl.py
 
 .PHONY: demo test lint check quick-tests

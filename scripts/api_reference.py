@@ -17,6 +17,7 @@ docstrings. [Migrating](migrating.md) covers `groupwise.compat`.
 """
 _SECTION = re.compile(r"^(Args|Attributes|Returns|Raises):\n((?:(?:    .*)?(?:\n|$))+)", re.MULTILINE)
 _WITHOUT_A_CONSTRUCTOR = (
+    "EndEpisode",
     "GroupwiseError",
     "GroupwiseWarning",
     "Objective",

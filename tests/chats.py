@@ -100,7 +100,7 @@ def follow_scripts(monkeypatch, *scripts):
     def ids(turn):
         return turn if isinstance(turn, list) else _stock().encode(turn + "<|im_end|>")
 
-    def extend(branches, logits, *_):
+    def sample_next_tokens(branches, logits, *_):
         for requests, logps in zip(branches, logits.log_softmax(-1), strict=True):
             for request in requests:
                 if request not in left:
@@ -109,4 +109,4 @@ def follow_scripts(monkeypatch, *scripts):
                 request.append(token, logps[token].item())
 
     for engine in (scheduler, hf_generate):
-        monkeypatch.setattr(engine, "extend", extend)
+        monkeypatch.setattr(engine, "sample_next_tokens", sample_next_tokens)

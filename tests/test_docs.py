@@ -2,7 +2,10 @@
 
 import re
 from dataclasses import fields
+from importlib import import_module
 from inspect import signature
+from operator import attrgetter
+from runpy import run_path
 
 import pytest
 from pandas import DataFrame
@@ -14,6 +17,7 @@ from groupwise.cli.recipe import read_recipe
 from groupwise.compat.trl.settings import Shape
 from groupwise.objective.objective import option_names
 from groupwise.objective.surrogates import SURROGATES
+from scripts import api_reference
 from tests.chats import chat, chat_tokenizer, chat_trainer
 from tests.runs import read_lines
 from tests.servers import saved, served_model, serving
@@ -98,6 +102,43 @@ def test_the_vision_example(model):
 def test_the_parts_of_recipes(tmp_path, name, key, others):
     (tmp_path / "recipe.yaml").write_text(f"model: mine\n{others}\n{examples(f'docs/{name}.md', 'yaml')}")
     assert read_recipe(tmp_path / "recipe.yaml")[key]
+
+
+def test_the_own_loop(tmp_path):
+    stand_in(SMOLLM, tiny_model(), tiny_tokenizer())
+    assert [step["step"] for step in run_examples("docs/own-loop.md")["trainer"].history] == [1, 2]
+    assert (tmp_path / "runs/mine/checkpoints/step-2").is_dir()
+
+
+@pytest.mark.parametrize("model", TINY_AND_REAL)
+@pytest.mark.parametrize(
+    ("name", "metric"), [("process_reward", "right_tokens"), ("supervised_mix", "reward"), ("best_of_n", "reward")]
+)
+def test_the_example_programs(name, metric, model):
+    program = page(f"examples/{name}.py")
+    assert len(program.splitlines()) < 40 and not re.search(r"\._|from groupwise", program)
+    if model == "tiny":
+        stand_in(SMOLLM, tiny_model(), tiny_tokenizer())
+    history = run_path(ROOT / f"examples/{name}.py")["trainer"].history
+    assert len(history) == 15 and all(metric in step for step in history) and history[0]["grad_norm"] > 0
+    if model == "real":
+        assert sum(step[metric] for step in history[-3:]) > sum(step[metric] for step in history[:3])
+
+
+def test_the_api_reference_is_that_of_the_docstrings():
+    assert page("docs/api.md") == api_reference.page(), "run python -m scripts.api_reference"
+
+
+def test_the_walk_through_names_real_functions():
+    named = re.findall(r"^\| `([\w.]+)` \| `([\w/]+)\.py` \|", page("docs/architecture.md"), re.MULTILINE)
+    assert len(named) > 15
+    for name, file in named:
+        assert callable(attrgetter(name)(import_module(f"groupwise.{file.replace('/', '.')}")))
+
+
+def test_no_package_has_more_than_20_files():
+    packages = [file.parent for file in ROOT.glob("src/groupwise/**/__init__.py")]
+    assert packages and [each.name for each in packages if len(list(each.glob("*.py"))) > 20] == []
 
 
 def test_the_example_recipe(tmp_path):

@@ -20,7 +20,7 @@ class Progress:
         self.report: Callable[[], None] | None = None
         self._reported_at = 0.0
 
-    def made(self) -> None:
+    def tick(self) -> None:
         if self.report is not None and monotonic() - self._reported_at >= 1:
             self._reported_at = monotonic()
             self.report()

@@ -21,7 +21,7 @@ from groupwise import GroupwiseError
 from groupwise.data.chat.template import Chat
 from groupwise.engine.model_runner import decoder
 from groupwise.engine.request import Request, StopRule
-from groupwise.engine.sampler import extend, filtered
+from groupwise.engine.sampler import filtered, sample_next_tokens
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.engine.startup_check import choose_policy
 from groupwise.model.memory import TokenBudget
@@ -175,7 +175,7 @@ def test_top_k_lifts_a_token_without_changing_its_recorded_log_prob():
     settings = SamplingParams(top_k=2)
     stop = StopRule(settings, set(), tiny_tokenizer())
     requests = [Request(None, Random(seed), stop) for seed in range(4000)]
-    extend([requests], torch.tensor([[0.5, 0.3, 0.2]]).log(), settings)
+    sample_next_tokens([requests], torch.tensor([[0.5, 0.3, 0.2]]).log(), settings)
     assert {(d.token_ids[0], round(math.exp(d.logps[0]), 6)) for d in requests} == {(0, 0.5), (1, 0.3)}
     assert sum(d.token_ids == [0] for d in requests) / 4000 == pytest.approx(0.625, abs=0.02)
 
@@ -188,7 +188,7 @@ def test_a_draw_lands_where_a_plain_cumulative_sum_puts_it(vocabulary):
     draws = [0.0, math.nextafter(1, 0), *torch.rand(50, generator=generator).tolist()]
     stop = StopRule(settings, set(), tiny_tokenizer())
     branches = [[Request(None, SimpleNamespace(random=draw.__float__), stop) for draw in draws] for _ in logits]
-    extend(branches, logits, settings)
+    sample_next_tokens(branches, logits, settings)
     for requests, probs in zip(branches, filtered(logits.softmax(1), settings), strict=True):
         ends = probs.double().cumsum(0)
         assert [request.token_ids[0] for request in requests] == [

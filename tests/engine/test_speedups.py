@@ -9,7 +9,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from groupwise import GroupwiseError
-from groupwise.engine.speedups import offered, sped_up
+from groupwise.engine.speedups import available_speedups, with_speedups
 from groupwise.engine.startup_check import choose_policy
 from groupwise.model.backbone import Speedup
 from groupwise.model.kernels import linear
@@ -23,7 +23,7 @@ needs_onednn = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reas
 
 def checked(model, *more):
     policy = choose_policy(model)
-    policy, failures = sped_up(policy, [*offered(policy), *more], 512)
+    policy, failures = with_speedups(policy, [*available_speedups(policy), *more], 512)
     assert failures == {}
     return policy
 
@@ -134,7 +134,7 @@ def test_a_short_run_does_not_compile_nor_does_one_that_says_so():
 
 def test_the_check_keeps_within_a_short_context():
     policy = choose_policy(tiny_model("gpt2", n_positions=12))
-    assert sped_up(policy, offered(policy), 12)[1] == {}
+    assert with_speedups(policy, available_speedups(policy), 12)[1] == {}
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import torch
 
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
 from groupwise.engine.vllm import nccl
-from groupwise.engine.vllm.client import VllmServer
+from groupwise.engine.vllm.client import VllmClient
 from groupwise.learner.optimizer import Optimizer
 from groupwise.model.export import exported
 from tests.engine.test_vllm import LORA, drawn, served_trainer
@@ -129,7 +129,7 @@ def test_the_order_of_an_nccl_transfer(server, monkeypatch):
 
     wire, server.before, model, cpu = Queue(), receive, served_model(seed=1), torch.device("cpu")
     monkeypatch.setattr(nccl, "_connector", lambda: lambda *_: Communicator())
-    nccl.NcclLink(VllmServer(server.url, 60), cpu).send(exported(model, torch.float32, cpu))
+    nccl.NcclLink(VllmClient(server.url, 60), cpu).send(exported(model, torch.float32, cpu))
     assert [route for route, _ in server.requests] == [
         *("/get_world_size", "/init_weight_transfer_engine"),
         *("/start_weight_update", "/update_weights", "/finish_weight_update"),
@@ -153,3 +153,8 @@ def test_lora_is_not_merged_into_a_servers_half_precision_weights(server):
     server.settings["model_config"]["dtype"], server.settings["lora_config"] = "torch.bfloat16", None
     with pytest.raises(GroupwiseError, match="rounded away. Start vLLM with --enable-lora"):
         served_trainer(server.url, peft_config=LORA)
+    server.settings["lora_config"] = {"max_lora_rank": 8}
+    other = served_model(seed=1)
+    other.lm_head.weight.data *= 9
+    with pytest.raises(GroupwiseError, match="another base model. Start it with the same one"):
+        served_trainer(server.url, other, peft_config=LORA).train()

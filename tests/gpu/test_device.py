@@ -11,7 +11,7 @@ import torch
 from groupwise import GroupwiseWarning, Objective, TrainConfig
 from groupwise.engine.startup_check import choose_policy
 from groupwise.model.backbone import Speedup
-from groupwise.trainer.models import sped_up_policy
+from groupwise.trainer.models import policy_with_speedups
 from tests.engine.test_sampler import sample, sampler_of
 from tests.model.test_scoring import branching_rows
 from tests.tiny import alone, take_gradients, tiny_model, tiny_trainer, weights
@@ -48,7 +48,7 @@ def flat_gradient(model):
 def test_scoring_and_sampling(device, kind, bf16, compiled):
     twin, tolerance = tiny_model(kind, **WIDE), 0.05 if bf16 else 1e-3
     config, notes = TrainConfig(bf16=bf16, torch_compile=compiled and device != "mps"), []
-    policy = sped_up_policy(choose_policy(deepcopy(twin).to(device)), config, 512, notes.extend)
+    policy = policy_with_speedups(choose_policy(deepcopy(twin).to(device)), config, 512, notes.extend)
     if device == "cuda":
         assert Speedup.FLEX in policy.speedups, notes
         assert Speedup.GRAPHS in policy.speedups or kind == "gpt_oss", notes  # its experts are chosen on the host

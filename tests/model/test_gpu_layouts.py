@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import flex_attention as library
 
 from groupwise.engine import cuda_graph
-from groupwise.engine.speedups import sped_up
+from groupwise.engine.speedups import with_speedups
 from groupwise.engine.startup_check import choose_policy
 from groupwise.model.attention import block, flex
 from groupwise.model.attention.interface import Layer, partial_attention
@@ -96,7 +96,7 @@ def test_the_flex_call_is_traced_whole_and_serves_every_later_tree(unfused_flex,
     backend = CompileCounterWithBackend("aot_eager")
     traced = torch.compile(flex._attend, backend=backend, fullgraph=True)
     monkeypatch.setattr(flex, "_fused", lambda: traced)
-    policy, failures = sped_up(choose_policy(tiny_model("gemma2")), [Speedup.FLEX], 512)
+    policy, failures = with_speedups(choose_policy(tiny_model("gemma2")), [Speedup.FLEX], 512)
     at_start_up = backend.frame_count
     for leaves in (3, 9):
         rows = [Row((leaf,) * 60, (1, 2, 3)) for leaf in range(leaves)]
@@ -163,7 +163,7 @@ def test_a_step_waits_for_the_device_once(monkeypatch):
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_start_up_check_passes_both(unfused_flex, traced_graphs, bf16):
     wanted = [Speedup.FLEX, Speedup.GRAPHS]
-    policy, failures = sped_up(replace(choose_policy(tiny_model()), bf16=bf16), wanted, 512)
+    policy, failures = with_speedups(replace(choose_policy(tiny_model()), bf16=bf16), wanted, 512)
     assert (list(policy.speedups), failures) == (wanted, {})
     assert unfused_flex and traced_graphs["replayed"]
 
@@ -175,7 +175,7 @@ def test_the_start_up_check_catches_a_mask_that_lets_branches_see_each_other(unf
 
     right = flex.block_mask
     monkeypatch.setattr(flex, "block_mask", causal)
-    policy, failures = sped_up(replace(choose_policy(tiny_model()), bf16=bf16), [Speedup.FLEX], 512)
+    policy, failures = with_speedups(replace(choose_policy(tiny_model()), bf16=bf16), [Speedup.FLEX], 512)
     assert policy.speedups == ()
     assert "log-probs are off" in failures[Speedup.FLEX]
 
@@ -183,13 +183,13 @@ def test_the_start_up_check_catches_a_mask_that_lets_branches_see_each_other(unf
 @pytest.mark.parametrize("bf16", [False, True])
 def test_the_start_up_check_catches_a_graph_that_ignores_its_inputs(monkeypatch, bf16):
     monkeypatch.setattr(cuda_graph, "record", lambda run, _device: run().clone)
-    _, failures = sped_up(replace(choose_policy(tiny_model()), bf16=bf16), [Speedup.GRAPHS], 512)
+    _, failures = with_speedups(replace(choose_policy(tiny_model()), bf16=bf16), [Speedup.GRAPHS], 512)
     assert "logits in decoding are off" in failures[Speedup.GRAPHS]
 
 
 def test_a_model_whose_step_waits_for_the_host_decodes_without_graphs(traced_graphs):
     model = tiny_model()
     model.model.norm.register_forward_hook(lambda _m, _i, output: output * bool(output.isfinite().all()))
-    policy, failures = sped_up(choose_policy(model), [Speedup.GRAPHS], 512)
+    policy, failures = with_speedups(choose_policy(model), [Speedup.GRAPHS], 512)
     assert policy.speedups == ()
     assert "it raised" in failures[Speedup.GRAPHS]

@@ -10,7 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from groupwise import GroupwiseError, Objective
 from groupwise.model import backbone
-from groupwise.runtime.device import pick_bf16
+from groupwise.runtime.device import pick_bf16, pick_device
 from tests.tiny import ARCHITECTURES, LargestTensor, tiny_model, tiny_trainer
 
 
@@ -93,3 +93,11 @@ def test_a_device_whose_bfloat16_is_broken_trains_in_float32_unless_it_was_asked
 def test_it_is_refused_for_a_model_in_float64():
     with pytest.raises(GroupwiseError, match="the model is in float64"):
         tiny_trainer(tiny_model().double(), bf16=True)
+
+
+@pytest.mark.parametrize("requested", [None, "cuda", "CUDA"])
+def test_each_rank_takes_its_own_gpu(monkeypatch, requested):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 2)
+    assert pick_device(requested) == torch.device("cuda:1")

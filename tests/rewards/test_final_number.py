@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from groupwise.rewards import final_number
 from groupwise.rewards.answers import Answer
-from groupwise.rewards.numbers import stated_number, whole_number
+from groupwise.rewards.numbers import parse_number, stated_number
 from tests.shared import SHARED, needs_shared
 
 seeded = settings(max_examples=150, derandomize=True, deadline=None, database=None)
@@ -101,14 +101,14 @@ def spellings(number):
 @given(decimals)
 def test_every_spelling_of_a_number_reads_as_it_alone_and_in_a_sentence(number):
     for text in spellings(number):
-        assert whole_number(text) == stated_number(Answer(f"After 2 steps, it comes to {text} in all.")) == number
+        assert parse_number(text) == stated_number(Answer(f"After 2 steps, it comes to {text} in all.")) == number
 
 
 @seeded
 @given(decimals, decimals, st.sampled_from([" or ", ", or maybe ", "; ", " / ", ", "]))
 def test_two_numbers_are_never_one_answer(first, second, between):
     text = f"{first:f}{between}{second:f}"
-    assert whole_number(text) is None
+    assert parse_number(text) is None
     assert stated_number(Answer(text)) == (first if first == second else None)
 
 
@@ -121,7 +121,7 @@ def test_a_stored_float_is_the_number_that_python_prints(number):
 @seeded
 @given(st.text("0123456789 ,.-+/eE$%{}\\^x", max_size=12))
 def test_any_text_is_read_as_python_reads_it_or_not_at_all(text):
-    number = whole_number(text)
+    number = parse_number(text)
     assert number is None or stated_number(Answer(text)) == number
     try:
         plain = Decimal(text)

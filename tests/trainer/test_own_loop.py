@@ -9,9 +9,11 @@ from functools import partial
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 import groupwise as gw
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
+from groupwise.cli.main import app
 from groupwise.learner.forward import ForwardPasses
 from groupwise.reporting.report.groups import read_group
 from tests.chats import chat, chat_trainer, follow_scripts
@@ -283,6 +285,20 @@ def test_dropped_rollouts_keep_their_scores_and_the_metrics_cover_all_that_was_s
         assert read_group(lines[1]).facts["reward"] == pytest.approx(sum(scores.totals[:2]) / 2)
     with pytest.raises(GroupwiseError, match="Edit list"):
         scores.totals[0] = 1
+
+
+def test_a_run_without_rewards_has_a_report_and_resumes(tmp_path):
+    def run(steps):
+        trainer = bare(steps=steps, output_dir=tmp_path, lr_scheduler_type="constant")
+        for _ in trainer.steps():
+            trainer.forward_backward(trainer.prepare(trainer.sample(rows(2)), advantages=range(6)))
+            trainer.optim_step()
+        return trainer.history
+
+    assert run(2) == run(3)[:2]
+    assert read_group((tmp_path / "rollouts.jsonl").read_bytes().splitlines()[0]).facts["reward"] is None
+    result = CliRunner().invoke(app, ["report", str(tmp_path)], catch_exceptions=False)
+    assert result.exit_code == 0 and "report.html" in result.stdout
 
 
 def test_log_adds_to_the_step_that_it_follows_or_prepares(tmp_path):

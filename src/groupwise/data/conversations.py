@@ -6,10 +6,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from groupwise.data.chat.messages import as_chat, tidied, tools_in, with_system_column
+from groupwise.data.chat.messages import as_chat, normalized_messages, tools_in, with_system_column
 from groupwise.data.chat.template import Chat
 from groupwise.data.labels import TRUTH_WORDS, Labels, labels_in
-from groupwise.data.masking import Marked, marked_history, marked_tokens, rollout_example, spans_in_prompt
+from groupwise.data.masking import TokenizedChat, marked_history, marked_tokens, rollout_example, spans_in_prompt
 from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError, quoted
 from groupwise.types import Example, Prompt, Rollout, Turn, find_column
@@ -63,7 +63,7 @@ def conversations_in(
     return [Conversation(source, example, group, rewards, labels)]
 
 
-def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple[Marked, str]:
+def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple[TokenizedChat, str]:
     """Tokenizes a row. Also returns the masking strategy that applies if none is set."""
     if (token_ids := _cell(row, "input_ids")) is not None:
         flags, attended = _cell(row, "assistant_mask"), _cell(row, "attention_mask")
@@ -87,10 +87,10 @@ def _marked(source: str, row: Mapping[str, Any], encode: PromptEncoder) -> tuple
     if isinstance(content, str) and encode.is_plain(content) and isinstance(completion, str):
         prompt_ids, end = encode.plain(source, content), encode.tokenizer.eos_token_id
         token_ids = [*prompt_ids, *chat.encode(source, completion)["input_ids"], *([] if end is None else [end])]
-        return Marked(source, token_ids, len(prompt_ids), [(len(prompt_ids), len(token_ids))]), "rlhf"
+        return TokenizedChat(source, token_ids, len(prompt_ids), [(len(prompt_ids), len(token_ids))]), "rlhf"
     prompt = encode.messages(source, content)
     turns = [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-    history = [*prompt, *tidied(source, _checked(source, "completion", turns))]
+    history = [*prompt, *normalized_messages(source, _checked(source, "completion", turns))]
     return marked_history(chat, source, history, len(prompt)), "rlhf"
 
 

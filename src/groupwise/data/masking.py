@@ -1,8 +1,8 @@
 """Loss masks: which tokens of a conversation are trained on, under the `sft`, `rlhf` and `generic` strategies.
 
-`Marked` holds a conversation's tokens and turn boundaries, and applies a strategy. It is built from a chat or from bare
-token ids. `rollout_example` turns a rollout into a training example, and the public `masked_tokens` returns padded
-tensors for a user's own loop.
+`TokenizedChat` holds a conversation's tokens and turns, and applies a strategy. It is built from a chat or from
+bare token ids. `rollout_example` turns a rollout into a training example, and the public `masked_tokens` returns
+padded tensors for a user's own loop.
 """
 
 from bisect import bisect_right
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from groupwise.checks import one_of
-from groupwise.data.chat.messages import is_chat, tidied
+from groupwise.data.chat.messages import is_chat, normalized_messages
 from groupwise.data.chat.template import Chat
 from groupwise.data.chat.turns import assistant_spans
 from groupwise.errors import GroupwiseError
@@ -25,7 +25,7 @@ STRATEGIES = ("sft", "rlhf", "generic")
 
 
 @dataclass(frozen=True, slots=True)
-class Marked:
+class TokenizedChat:
     """A conversation's tokens, with its prompt length and its assistant spans where they are known."""
 
     source: str
@@ -52,7 +52,7 @@ class Marked:
         return [place for start, stop in self.assistant for place in range(max(start, 1), stop)]
 
 
-def marked_history(chat: Chat, source: str, messages: Sequence[Message], boundary: int | None = None) -> Marked:
+def marked_history(chat: Chat, source: str, messages: Sequence[Message], boundary: int | None = None) -> TokenizedChat:
     """Tokenizes a chat. The prompt is its first `boundary` messages, or else all before the last assistant turn."""
     token_ids, spans = assistant_spans(chat, source, chat.shown(source, messages))
     if boundary is not None and boundary not in spans:
@@ -60,17 +60,19 @@ def marked_history(chat: Chat, source: str, messages: Sequence[Message], boundar
             f"{source}: the prompt ends after message {boundary}, so the next one must be the assistant's."
         )
     prompt_length = spans[max(spans) if boundary is None else boundary][0] if spans else len(token_ids)
-    return Marked(source, token_ids, prompt_length, list(spans.values()))
+    return TokenizedChat(source, token_ids, prompt_length, list(spans.values()))
 
 
-def marked_tokens(source: str, token_ids: Sequence[int], prompt_length: int | None, flags: Sequence | None) -> Marked:
+def marked_tokens(
+    source: str, token_ids: Sequence[int], prompt_length: int | None, flags: Sequence | None
+) -> TokenizedChat:
     """Validates bare token ids against their prompt length and assistant mask (`flags`), and combines them."""
     if prompt_length is not None and not (type(prompt_length) is int and 0 <= prompt_length <= len(token_ids)):
         raise GroupwiseError(f"{source}: prompt_length is {prompt_length!r}, and there are {len(token_ids)} tokens.")
     if flags is not None and (len(flags) != len(token_ids) or any(flag not in (0, 1) for flag in flags)):
         raise GroupwiseError(f"{source}: assistant_mask needs a 0 or a 1 for each of the {len(token_ids)} tokens.")
     spans = None if flags is None else [(place, place + 1) for place, flag in enumerate(flags) if flag]
-    return Marked(source, token_ids, prompt_length, spans)
+    return TokenizedChat(source, token_ids, prompt_length, spans)
 
 
 def spans_in_prompt(chat: Chat, prompt: Prompt) -> list[Span]:
@@ -108,7 +110,7 @@ def rollout_example(
     """
     offset, token_ids = len(prompt_ids), (*prompt_ids, *rollout.token_ids)
     written = [(offset + start, offset + stop) for start, stop in rollout.written]
-    marked = Marked("", token_ids, written[0][0], [*in_prompt, *written] if strategy else written)
+    marked = TokenizedChat("", token_ids, written[0][0], [*in_prompt, *written] if strategy else written)
     places, ends = marked.places(strategy or "rlhf"), [stop for _, stop in written[:-1]]
     if images is not None:
         places = sorted(set(places) - set(images.places))
@@ -178,7 +180,10 @@ def masked_tokens(
         if tokenizer is None or attention_mask is not None or assistant_mask is not None:
             raise GroupwiseError("Chat histories need tokenizer=..., and take no attention_mask or assistant_mask.")
         chat = Chat(tokenizer, chat_template_kwargs, tools, split_special_tokens)
-        marked = [marked_history(chat, s, tidied(s, row), n) for s, row, n in zip(sources, rows, lengths, strict=True)]
+        marked = [
+            marked_history(chat, s, normalized_messages(s, row), n)
+            for s, row, n in zip(sources, rows, lengths, strict=True)
+        ]
         rows = [each.token_ids for each in marked]
         attended = [list(range(len(row))) for row in rows]
     else:

@@ -11,7 +11,7 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from groupwise.data import pictures
-from groupwise.data.chat.messages import as_chat, tidied, tools_in, with_system_column
+from groupwise.data.chat.messages import as_chat, normalized_messages, tools_in, with_system_column
 from groupwise.data.chat.template import Chat
 from groupwise.data.checksums import digest
 from groupwise.data.image_inputs import ImageEncoder
@@ -186,7 +186,9 @@ class PromptEncoder:
 
     def messages(self, source: str, content: str | Sequence[Message]) -> list[Message]:
         """Returns the content as normalised messages, after the system prompt if one is set."""
-        messages = tidied(source, [{"role": "user", "content": content}] if isinstance(content, str) else content)
+        messages = normalized_messages(
+            source, [{"role": "user", "content": content}] if isinstance(content, str) else content
+        )
         if self.system_prompt is None:
             return messages
         if messages and messages[0]["role"] == "system":

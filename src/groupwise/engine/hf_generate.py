@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from groupwise.engine.request import Exchange, Request
-from groupwise.engine.sampler import extend
+from groupwise.engine.sampler import sample_next_tokens
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.model.moe import Routers, recorded
 from groupwise.model.policy import Policy
@@ -38,7 +38,9 @@ class GenerateEngine:
     def _complete(self, requests: list[Request], settings: SamplingParams) -> None:
         def choose(logits: Tensor, routes: list[bytes]) -> tuple[list[int], list[bool]]:
             if live := [row for row, request in enumerate(requests) if request.finish_reason is None]:
-                extend([[requests[row]] for row in live], logits[live], settings, routes and [routes[r] for r in live])
+                sample_next_tokens(
+                    [[requests[row]] for row in live], logits[live], settings, routes and [routes[r] for r in live]
+                )
             return [request.token_ids[-1] for request in requests], [
                 request.finish_reason is not None for request in requests
             ]

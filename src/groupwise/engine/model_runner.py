@@ -15,12 +15,12 @@ from groupwise.engine.kv_cache import Branch, StepInputs, assigned_slots, step_i
 from groupwise.errors import GroupwiseError
 from groupwise.model.attention.interface import Attend, Layer, bias
 from groupwise.model.backbone import Backbone, Speedup
-from groupwise.model.kernels.compile import InTurn
+from groupwise.model.kernels.compile import PerLayerAttention
 from groupwise.model.lm_head import Head
 from groupwise.model.moe import Routers, recorded
 from groupwise.model.policy import Row, TreePolicy
 from groupwise.model.prefix_tree import PrefixTree, TokenIds
-from groupwise.runtime.device import release_freed_memory, send, zeros_apart
+from groupwise.runtime.device import mmap_zeros, release_freed_memory, send
 from groupwise.types import Images
 
 _LARGE_CACHE = 512 << 20  # from this size, the heap's free pages are handed back to make room for it
@@ -122,7 +122,7 @@ class ModelRunner:
         # which would be another special case to the compiler.
         sizes = (len(self._lengths), max(self._lengths)), (self._slots, self._columns + 1)
         cache = LayerCache(
-            *(zeros_apart(x, rows, len(x), size, x.shape[-1]) for rows, size in sizes for x in (key, value))
+            *(mmap_zeros(x, rows, len(x), size, x.shape[-1]) for rows, size in sizes for x in (key, value))
         )
         self._caches.append(cache)
         self._layer_kinds.append((layer.window, len(query) // len(key)))
@@ -164,8 +164,10 @@ class ModelRunner:
         earlier = None
         if taking := len(given.taking_several):
             earlier = Grid(given.earlier_grid.view(taking, -1), given.earlier_cells)
-        attend = InTurn(self._attends(Layout(given.slots, given.columns, by_prompt, earlier), len(given.logits), read))
-        # Steps that prefill a reply are too rare to repay compiling, which only an `InTurn` itself gets.
+        attend = PerLayerAttention(
+            self._attends(Layout(given.slots, given.columns, by_prompt, earlier), len(given.logits), read)
+        )
+        # Steps that prefill a reply are too rare to repay compiling, which only an `PerLayerAttention` itself gets.
         with recorded(self._routers) as routed:
             hidden = self._backbone(given.token_ids, given.positions, attend if earlier is None else attend.__call__)
         if self._routers:

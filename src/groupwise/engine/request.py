@@ -95,7 +95,7 @@ class Request:
 
     def append(self, token: int, logp: float, route: bytes = b"") -> None:
         """Records a sampled token, and sets `finish_reason` if it ends the turn."""
-        PROGRESS.made()
+        PROGRESS.tick()
         if route:
             self.routes.append(route)
         self.token_ids.append(token)

@@ -15,7 +15,7 @@ from groupwise.errors import GroupwiseError
 _BLOCK = 256
 
 
-def extend(
+def sample_next_tokens(
     branches: Sequence[Sequence[Request]], logits: Tensor, settings: SamplingParams, routes: Sequence[bytes] = ()
 ) -> None:
     """Samples one token for every request, and appends it with its log-prob.

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from groupwise.engine.request import Exchange, Request
-from groupwise.engine.sampler import extend
+from groupwise.engine.sampler import sample_next_tokens
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.types import Images
 
@@ -103,7 +103,7 @@ def _draw(branches: list[_Branch], decoding: Decoding, settings: SamplingParams)
     ready = [[request for request in requests if len(request.token_ids) == cached] for requests, cached in branches]
     if rows := [row for row, requests in enumerate(ready) if requests]:
         logits, routes = decoding.logits if len(rows) == len(ready) else decoding.logits[rows], decoding.routes
-        extend([ready[row] for row in rows], logits, settings, routes and [routes[row] for row in rows])
+        sample_next_tokens([ready[row] for row in rows], logits, settings, routes and [routes[row] for row in rows])
 
 
 def _children(branches: list[_Branch]) -> dict[tuple[int, tuple[int, ...]], list[Request]]:

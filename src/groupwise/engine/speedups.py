@@ -24,7 +24,7 @@ _STEPS = 5
 Results = dict[str, Tensor]
 
 
-def offered(policy: TreePolicy) -> list[Speedup]:
+def available_speedups(policy: TreePolicy) -> list[Speedup]:
     """Returns the speed-ups that suit the device and precision, and are worth their start-up time in any run."""
     model = policy.model
     if model.dtype != torch.float32:
@@ -34,7 +34,7 @@ def offered(policy: TreePolicy) -> list[Speedup]:
     return speedups + ([Speedup.FLEX, Speedup.GRAPHS] if model.device.type == "cuda" else [])
 
 
-def sped_up(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> tuple[TreePolicy, dict[str, str]]:
+def with_speedups(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> tuple[TreePolicy, dict[str, str]]:
     """Returns the policy with each speed-up of `wanted` that passes its trial, and why the others failed.
 
     bfloat16 is tried first, if the policy uses it, and is turned off if it fails.

@@ -74,7 +74,7 @@ class ProtocolError(GroupwiseError):
     """The error for an environment that breaks the protocol. No episode could avoid it, so it ends the run."""
 
 
-def reset_names(factory: Any, column: str) -> bool:
+def reset_takes_column(factory: Any, column: str) -> bool:
     """Returns whether the environment's `reset` is known to have a parameter for that column."""
     return any(find_column({column: None}, each.name) for each in _reset_parameters(factory) or ())
 

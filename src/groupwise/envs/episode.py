@@ -1,7 +1,7 @@
 """Multi-turn episodes, in which tools and an environment reply to the policy's turns.
 
-`Agent` holds what a run's episodes share, and `Episode` drives one of them. `Episodes` runs a batch of them alongside
-the engine, and collects their rollouts into groups.
+`EpisodeConfig` holds what a run's episodes share, and `Episode` drives one of them. `Episodes` runs a batch of them
+alongside the engine, and collects their rollouts into groups.
 """
 
 import math
@@ -48,7 +48,7 @@ class Dialogue(Protocol):
 
 
 @dataclass(frozen=True)
-class Agent:
+class EpisodeConfig:
     """The parts and limits that all of a run's episodes share: the chat format, tools and environment factory."""
 
     dialogue: Dialogue
@@ -80,7 +80,9 @@ class Episode:
 
     _worker_class = Worker
 
-    def __init__(self, agent: Agent, request: Request, settings: SamplingParams, stop_ids: Collection[int]) -> None:
+    def __init__(
+        self, agent: EpisodeConfig, request: Request, settings: SamplingParams, stop_ids: Collection[int]
+    ) -> None:
         self._agent, self.request, self._settings, self._stop_ids = agent, request, settings, stop_ids
         self._worker = self._worker_class()
         self._environment: Environment | None = None
@@ -244,7 +246,7 @@ class Episodes:
     """The episodes of a batch of groups, one for each request. As a context manager, it closes their environments."""
 
     def __init__(
-        self, agent: Agent, groups: Sequence[list[Request]], settings: SamplingParams, stop_ids: Collection[int]
+        self, agent: EpisodeConfig, groups: Sequence[list[Request]], settings: SamplingParams, stop_ids: Collection[int]
     ) -> None:
         self._groups, self._rows, self._timeout = (
             groups,

@@ -13,7 +13,7 @@ import numpy as np
 from groupwise.evaluation.intervals import chance_of, mean_interval, share_interval
 from groupwise.rewards.answers import Answer, bare
 from groupwise.rewards.correctness import exact_match, final_number, multiple_choice, stated_letter
-from groupwise.rewards.numbers import stated_number, whole_number
+from groupwise.rewards.numbers import parse_number, stated_number
 from groupwise.types import Scores
 
 Vote = Callable[[str], Hashable]
@@ -121,4 +121,4 @@ def default_vote(reward_names: Sequence[str]) -> Callable[[Answer, Any], Hashabl
         return lambda answer, _: stated_number(answer)
     if exact_match.__name__ in reward_names:
         return lambda answer, _: answer.text
-    return lambda answer, _: bare(answer.text) if (number := whole_number(answer.text)) is None else number
+    return lambda answer, _: bare(answer.text) if (number := parse_number(answer.text)) is None else number

@@ -61,7 +61,7 @@ class ForwardPasses:
     def logps(self, policy: Policy, batch: Batch, rows: list[int]) -> Tensor:
         """Returns the log-probs of `rows` from all ranks, in the batch's shape, with NaN outside `rows`."""
         own = self.share(batch, rows)
-        tables = self.parallel.passes(lambda: Table.of(self.measure(policy, batch, own)[0], own))
+        tables = self.parallel.on_each_rank(lambda: Table.of(self.measure(policy, batch, own)[0], own))
         return merged(torch.full(batch.mask.shape, torch.nan, dtype=torch.float64), tables)
 
     @torch.no_grad()
@@ -74,7 +74,7 @@ class ForwardPasses:
         if type(policy) is not type(self.parallel.policy):  # padded rows cost more than the same rows as a tree
             split = policy.split([batch.rows[row] for row in own], self.budget.tokens)
             parts = [[own[index] for index in part] for part in split]
-        for part in parts + [[]] * self.parallel.fillers(parts):
+        for part in parts + [[]] * self.parallel.dummy_passes(parts):
             values = torch.stack(self.forward(policy, batch, part, False, routings))
             tables[:, part, : values.shape[-1]] = values.double()
         return tables[0], tables[1]
@@ -95,7 +95,7 @@ class ForwardPasses:
         else:
             logps, entropies, routing = self.router_loss.logprobs(rows, temperature, checkpointed)
             routings.append(routing)
-        PROGRESS.made()
+        PROGRESS.tick()
         return logps.cpu(), entropies.cpu()
 
     def micro_batches(self, batch: Batch, rows: list[int]) -> list[MicroBatch]:

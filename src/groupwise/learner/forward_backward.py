@@ -10,7 +10,7 @@ from groupwise.learner.batch import Batch
 from groupwise.learner.forward import ForwardPasses, Table, merged
 from groupwise.learner.router_loss import Routing
 from groupwise.model.memory import MicroBatch
-from groupwise.model.moe import Load
+from groupwise.model.moe import ExpertLoad
 from groupwise.objective.loss import Loss
 from groupwise.objective.objective import Objective
 from groupwise.objective.plan import Plan
@@ -44,7 +44,7 @@ class ForwardBackward:
         attempt = replace(self, batch=replace(self.batch, old_logps=self.batch.old_logps.clone()))
         if is_on_policy:
             attempt.batch.old_logps[scored] = torch.nan
-        results = self.passes.parallel.passes(lambda: attempt._accumulate(own_trained, own_watched))
+        results = self.passes.parallel.on_each_rank(lambda: attempt._accumulate(own_trained, own_watched))
         merged(self.batch.old_logps, [table for _, table in results])
         return sum((stats for stats, _ in results), Stats())
 
@@ -52,7 +52,7 @@ class ForwardBackward:
         """Returns the statistics that `run` would, and adds no gradient."""
         rows = self.rows if self.passes.has_router_loss else self.batch.live(self.rows)
         own = self.passes.share(self.batch, rows)
-        return sum(self.passes.parallel.passes(lambda: self._assess(own)), Stats())
+        return sum(self.passes.parallel.on_each_rank(lambda: self._assess(own)), Stats())
 
     def rows_to_score(self, rows: Iterable[int]) -> list[int]:
         """Returns those of `rows` that need a forward pass, with or without a gradient."""
@@ -83,7 +83,7 @@ class ForwardBackward:
         """Adds the gradient of this rank's `trained` rows. `watched` rows have none, but their entropies count."""
         passes, batch, options, policy = self.passes, self.batch, self.objective._loss, self.passes.parallel.policy
         parts = passes.micro_batches(batch, trained)
-        parts += [MicroBatch([], 0)] * passes.parallel.fillers(parts)
+        parts += [MicroBatch([], 0)] * passes.parallel.dummy_passes(parts)
         # What spans the call is fixed before any backward pass. The first part's real pass serves for its own rows.
         chooses = options.filters_by_entropy or options.picks_tokens or passes.has_router_loss
         unseen = [row for part in parts[1:] for row in part.rows] if chooses else []
@@ -121,7 +121,7 @@ class ForwardBackward:
 
     def _plan(
         self, logps: Tensor, entropies: Tensor, shared: list[int] | None, routings: list[Routing]
-    ) -> tuple[Plan, list[Load]]:
+    ) -> tuple[Plan, list[ExpertLoad]]:
         """Fixes the call's counts and choices of tokens, after the ranks have exchanged their `shared` rows."""
         loads = [] if shared is None else self._exchange(logps, entropies, shared, routings)
         batch, options = self.batch, self.objective._loss
@@ -139,7 +139,7 @@ class ForwardBackward:
         )
         return plan, loads
 
-    def _exchange(self, logps: Tensor, entropies: Tensor, own: list[int], routings: list[Routing]) -> list[Load]:
+    def _exchange(self, logps: Tensor, entropies: Tensor, own: list[int], routings: list[Routing]) -> list[ExpertLoad]:
         """Fills in the other ranks' rows, and returns all ranks' expert loads."""
         loads = [each.load._replace(probabilities=each.load.probabilities.detach()) for each in routings]
         sent = self.passes.parallel.ranks.gather((Table.of(logps, own), Table.of(entropies, own), loads))

@@ -106,13 +106,13 @@ class Learner:
         call = self._call(part, objective, weight)
         self._check(call)
         self._add_ref_logps(part.batch, objective)
-        self.budget.within(lambda: self._accumulate([*self.calls, call]))
+        self.budget.retry_on_oom(lambda: self._accumulate([*self.calls, call]))
         self.calls.append(call)
         return _metrics([replace(call, weight=1.0)], self._stats[-1:])
 
     def optim_step(self, step: int) -> Metrics:
         """Takes the optimizer step number `step`, counted from 1, and returns its metrics."""
-        self.budget.within(lambda: self._accumulate(self.calls))  # again, if a call has failed half-way
+        self.budget.retry_on_oom(lambda: self._accumulate(self.calls))  # again, if a call has failed half-way
         self.fill_old_logps()
         self.parallel.sum_gradients()
         metrics, config = _metrics(self.calls, self._stats), self._config
@@ -141,7 +141,7 @@ class Learner:
 
     def assess(self, batch: Batch) -> Metrics:
         """Returns the loss and its metrics as an update on the whole batch would find them. Nothing is learnt."""
-        return self.budget.within(self.call_on(batch).assess).metrics
+        return self.budget.retry_on_oom(self.call_on(batch).assess).metrics
 
     def call_on(self, batch: Batch) -> ForwardBackward:
         """Returns, without running it, the call that would train on the whole batch with the run's objective."""
@@ -197,7 +197,7 @@ class Learner:
         return batch in self._on_policy.values()
 
     def _logps(self, policy: Policy, batch: Batch, rows: list[int]) -> Tensor:
-        return self.budget.within(lambda: self._passes.logps(policy, batch, rows))
+        return self.budget.retry_on_oom(lambda: self._passes.logps(policy, batch, rows))
 
 
 def _changed_for_prepare(prepared_with: Objective, given: Objective) -> str | None:

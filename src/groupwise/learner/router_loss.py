@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from groupwise.errors import GroupwiseError
-from groupwise.model.moe import Load, Routers, balancing_loss, recorded
+from groupwise.model.moe import ExpertLoad, Routers, balancing_loss, recorded
 from groupwise.model.policy import Policy, Row
 from groupwise.objective.loss import Loss
 from groupwise.objective.stats import Stats
@@ -18,7 +18,7 @@ from groupwise.objective.stats import Stats
 class Routing(NamedTuple):
     """How the routers spread one micro-batch's tokens over the experts."""
 
-    load: Load
+    load: ExpertLoad
     routes: Tensor  # (scored tokens, routers)
 
 
@@ -55,7 +55,7 @@ class RouterLoss:
         routes = self.routers.routes(logits, self.policy.scoring_nodes(rows).to(logps.device)).cpu()
         return logps, entropies, Routing(self.routers.load(logits, self.policy.copies(rows)), routes)
 
-    def added_to(self, loss: Loss, part: Routing, step: Sequence[Load], sampled: Sequence[bytes]) -> Loss:
+    def added_to(self, loss: Loss, part: Routing, step: Sequence[ExpertLoad], sampled: Sequence[bytes]) -> Loss:
         """Adds a micro-batch's term to `loss`. `sampled` are the sampler's routes of the part's scored tokens."""
         stats = Stats()
         if known := [token for token, route in enumerate(sampled) if route]:

@@ -34,7 +34,7 @@ def shard(model: PreTrainedModel) -> None:
         sharded.set_force_sum_reduction_for_comms(True)
 
 
-def through_the_root(model: PreTrainedModel, work: Callable[[], Held]) -> Held:
+def as_root_forward(model: PreTrainedModel, work: Callable[[], Held]) -> Held:
     """Runs `work` as the root module's forward pass, which is when FSDP all-gathers the embeddings and the LM head."""
     if not hasattr(model, "reshard"):
         return work()
@@ -65,28 +65,30 @@ def gathered(tensor: Any) -> Tensor:
     return whole[: len(tensor)]
 
 
-def hollow_copy(holder: Held, model: nn.Module) -> Held:
+def meta_copy(holder: Held, model: nn.Module) -> Held:
     """Returns a deep copy of `holder`, which contains `model`, with the model's parameters on the meta device."""
-    hollow = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
-    return deepcopy(holder, hollow)
+    meta = {id(p): nn.Parameter(torch.empty_like(p, device="meta"), p.requires_grad) for p in model.parameters()}
+    return deepcopy(holder, meta)
 
 
 @contextmanager
-def filled(twin: nn.Module, model: nn.Module, device: torch.device | None, *, frozen_too: bool) -> Iterator[None]:
-    """All-gathers the parameters of `model` into `twin`, its `hollow_copy`, for the duration of the block.
+def gathered_into(
+    twin: nn.Module, model: nn.Module, device: torch.device | None, *, frozen_too: bool
+) -> Iterator[None]:
+    """All-gathers the parameters of `model` into `twin`, its `meta_copy`, for the duration of the block.
 
     Frozen parameters are included only if `frozen_too`. With no `device`, this rank takes part but keeps nothing.
     """
     wholes = {}
-    for name, hollow in twin.named_parameters():
-        if frozen_too or hollow.requires_grad:
+    for name, meta in twin.named_parameters():
+        if frozen_too or meta.requires_grad:
             whole = gathered(model.get_parameter(name).detach())
             if device is not None:
-                wholes[id(hollow)] = nn.Parameter(whole.to(device), hollow.requires_grad)
+                wholes[id(meta)] = nn.Parameter(whole.to(device), meta.requires_grad)
     places = [(module, name, p) for module in twin.modules() for name, p in module._parameters.items() if p is not None]
     try:
-        for module, name, hollow in places:
-            module._parameters[name] = wholes.get(id(hollow), hollow)
+        for module, name, meta in places:
+            module._parameters[name] = wholes.get(id(meta), meta)
         if device is not None:
             for module in twin.modules():
                 module._buffers.update(
@@ -94,8 +96,8 @@ def filled(twin: nn.Module, model: nn.Module, device: torch.device | None, *, fr
                 )
         yield
     finally:
-        for module, name, hollow in places:
-            module._parameters[name] = hollow
+        for module, name, meta in places:
+            module._parameters[name] = meta
 
 
 def _use_every_parameter(model: PreTrainedModel, layers: list[Any]) -> None:

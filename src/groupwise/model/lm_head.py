@@ -145,7 +145,7 @@ def grad_to_add_to(weight: Tensor) -> Tensor | None:
 
 
 @contextmanager
-def only_used_rows(embedding: nn.Module) -> Iterator[None]:
+def sparse_embedding_grad(embedding: nn.Module) -> Iterator[None]:
     """Makes the embedding's gradient sparse within the block, if there is a dense one to add it to."""
     if not isinstance(embedding, nn.Embedding) or grad_to_add_to(embedding.weight) is None:
         yield

@@ -23,14 +23,14 @@ from groupwise.model.adapter_base import BASE_FOLDER
 _PREFIX = "base_model.model."  # of every name in an adapter's file
 
 
-def is_adapted(model: Any) -> bool:
+def is_peft_model(model: Any) -> bool:
     """Returns whether the model is in peft's `PeftModel` wrapper."""
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
 def unwrapped(model: Any) -> Any:
     """Returns the transformers model inside peft's wrapper, or the model itself. The adapter's layers stay in it."""
-    return model.get_base_model() if is_adapted(model) else model
+    return model.get_base_model() if is_peft_model(model) else model
 
 
 def has_adapter(model: Any) -> bool:
@@ -111,7 +111,7 @@ def with_saved_adapter(model: PreTrainedModel, name: str) -> Any:
 
 def unsaved_parameters(model: Any) -> list[str]:
     """Returns the names of the trainable parameters that saving the adapter alone would leave out."""
-    if not is_adapted(model) and not getattr(model, "_hf_peft_config_loaded", False):
+    if not is_peft_model(model) and not getattr(model, "_hf_peft_config_loaded", False):
         return []
     saved = ["lora_", "modules_to_save", "trainable_tokens"]
     saved += ["bias"] * any(getattr(config, "bias", "none") != "none" for config in model.peft_config.values())

@@ -54,7 +54,7 @@ class TokenBudget:
         return int(self.tokens * self._bytes_per_token * (_KEPT_WHEN_COMPILED if compiled else 1))
 
     @property
-    def passing_tokens(self) -> int:
+    def checkpointed_tokens(self) -> int:
         """Returns how many tokens fit in the same memory with every layer checkpointed, or with no gradient."""
         return int(self.tokens * self._checkpointing_gain)
 
@@ -69,7 +69,7 @@ class TokenBudget:
             return [MicroBatch(part, checkpointing) for part in policy.split(rows, self.tokens)]
 
         def planned(limit: int) -> tuple[float, list[MicroBatch]]:
-            parts = policy.split(rows, min(max(limit, self.tokens), self.passing_tokens))
+            parts = policy.split(rows, min(max(limit, self.tokens), self.checkpointed_tokens))
             sizes = [policy.computed_tokens([rows[row] for row in part]) for part in parts]
             shares = [self._share_to_checkpoint(size) for size in sizes]
             cost = sum(size * (1 + share * _CHECKPOINTING_COST) for size, share in zip(sizes, shares, strict=True))
@@ -77,18 +77,18 @@ class TokenBudget:
 
         groups = (list(group) for _, group in groupby(sorted(rows), lambda row: row.prompt))
         largest_group = max(map(policy.computed_tokens, groups), default=0)
-        return min(map(planned, (self.tokens, largest_group, self.passing_tokens)), key=lambda plan: plan[0])[1]
+        return min(map(planned, (self.tokens, largest_group, self.checkpointed_tokens)), key=lambda plan: plan[0])[1]
 
     def _share_to_checkpoint(self, tokens: int) -> float:
         """Returns the smallest fraction of the layers to checkpoint for a micro-batch of `tokens` to fit."""
         if tokens <= self.tokens:
             return 0
-        if tokens >= self.passing_tokens:
+        if tokens >= self.checkpointed_tokens:
             return 1
         layers = max(len(self._policy.layers), 1)
         return math.ceil(layers * (1 - self.tokens / tokens) / (1 - 1 / self._checkpointing_gain)) / layers
 
-    def within(self, work: Callable[[], Result]) -> Result:
+    def retry_on_oom(self, work: Callable[[], Result]) -> Result:
         """Runs `work`, halving the budget and retrying whenever it runs out of memory.
 
         A failed attempt must leave no side effects.

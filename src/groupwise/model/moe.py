@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from groupwise.model.vision import text_model
 
 
-class Load(NamedTuple):
+class ExpertLoad(NamedTuple):
     """The experts' load in one micro-batch, summed over routers and tokens.
 
     A token that several rows share counts once for each.
@@ -50,14 +50,14 @@ class Routers:
         experts = torch.stack([each[tokens] for each in logits], 1).float().topk(self.top_k).indices + 1
         return ((experts * 7919 % 32749) ** 3 % 32749).sum(-1).remainder(32749).short()
 
-    def load(self, logits: Sequence[Tensor], copies: Tensor) -> Load:
+    def load(self, logits: Sequence[Tensor], copies: Tensor) -> ExpertLoad:
         """Returns the experts' load. `copies` is the number of rows that each computed token stands for."""
         stacked = torch.stack(list(logits))
         probabilities = stacked.to(torch.promote_types(stacked.dtype, torch.float32)).softmax(-1)
         picked = torch.zeros_like(probabilities).scatter_(-1, probabilities.topk(self.top_k).indices, 1)
         weights = copies.to(probabilities)[:, None]
         picks, chances = ((values * weights).sum((0, 1)).cpu().double() for values in (picked, probabilities))
-        return Load(picks, chances, len(logits) * int(copies.sum()))
+        return ExpertLoad(picks, chances, len(logits) * int(copies.sum()))
 
 
 @contextmanager
@@ -75,7 +75,7 @@ def recorded(routers: Routers | None) -> Iterator[list[Tensor]]:
         yield logits
 
 
-def balancing_loss(part: Load, step: Sequence[Load]) -> Tensor:
+def balancing_loss(part: ExpertLoad, step: Sequence[ExpertLoad]) -> Tensor:
     """Returns one micro-batch's term of the load-balancing loss, E sum_j F_j P_j (Fedus et al. 2021).
 
     E is the number of experts. F_j, how often expert j is picked, and P_j, its probability, are means over the whole

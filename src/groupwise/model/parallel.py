@@ -25,11 +25,11 @@ class ReplicatedModel:
     def __init__(self, model: Any, policy: Policy, ranks: Ranks) -> None:
         self.model, self.policy, self.ranks = model, policy, ranks
 
-    def passes(self, work: Callable[[], Result]) -> list[Result]:
+    def on_each_rank(self, work: Callable[[], Result]) -> list[Result]:
         """Runs `work`, which makes forward or backward passes, and returns every rank's result."""
         return self.ranks.each(work)
 
-    def fillers(self, own_passes: Sequence[object]) -> int:
+    def dummy_passes(self, own_passes: Sequence[object]) -> int:
         """Returns how many dummy passes this rank must add so that all ranks' collectives match.
 
         Only FSDP needs any.
@@ -44,12 +44,12 @@ class ReplicatedModel:
                 sent.wait()
 
     @contextmanager
-    def whole_policy(self) -> Iterator[Policy]:
+    def unsharded_policy(self) -> Iterator[Policy]:
         """Yields the policy with unsharded weights on every rank, for sampling."""
         yield self.policy
 
     @contextmanager
-    def whole_model(self, *, frozen_too: bool = True) -> Iterator[Any]:
+    def unsharded_model(self, *, frozen_too: bool = True) -> Iterator[Any]:
         """Yields the model with unsharded weights, for the first rank to save or send. Every rank must call it.
 
         Without `frozen_too`, only the trainable weights are sure to be there.
@@ -62,11 +62,11 @@ class ShardedModel(ReplicatedModel):
 
     def __init__(self, model: Any, policy: Policy, ranks: Ranks, reference: Policy | None) -> None:
         super().__init__(model, policy, ranks)
-        self._twin_model, self._twin_policy = fsdp.hollow_copy((model, policy), model)
+        self._twin_model, self._twin_policy = fsdp.meta_copy((model, policy), model)
         for each in filter(None, (policy, reference)):
             fsdp.shard(each.model)
 
-    def passes(self, work: Callable[[], Result]) -> list[Result]:
+    def on_each_rank(self, work: Callable[[], Result]) -> list[Result]:
         """Runs `work` and returns every rank's result. Running out of memory is fatal.
 
         An error or a signal during `work` is not passed on, since the other ranks may be waiting in a layer's
@@ -80,25 +80,25 @@ class ShardedModel(ReplicatedModel):
                 raise GroupwiseError("Out of memory, and with fsdp a step cannot retry. Lower token_budget.") from error
             raise
 
-    def fillers(self, own_passes: Sequence[object]) -> int:
+    def dummy_passes(self, own_passes: Sequence[object]) -> int:
         return max(self.ranks.gather(len(own_passes))) - len(own_passes)
 
     def sum_gradients(self) -> None:
         """Does nothing, since FSDP has summed the gradients in each backward pass."""
 
     @contextmanager
-    def whole_policy(self) -> Iterator[Policy]:
-        with fsdp.filled(self._twin_model, self.model, self.policy.model.device, frozen_too=True):
+    def unsharded_policy(self) -> Iterator[Policy]:
+        with fsdp.gathered_into(self._twin_model, self.model, self.policy.model.device, frozen_too=True):
             yield self._twin_policy
 
     @contextmanager
-    def whole_model(self, *, frozen_too: bool = True) -> Iterator[Any]:
+    def unsharded_model(self, *, frozen_too: bool = True) -> Iterator[Any]:
         device = torch.device("cpu") if self.ranks.leads else None
-        with fsdp.filled(self._twin_model, self.model, device, frozen_too=frozen_too):
+        with fsdp.gathered_into(self._twin_model, self.model, device, frozen_too=frozen_too):
             yield self._twin_model
 
 
-def start_alike(model: Any, ranks: Ranks) -> None:
+def broadcast_weights(model: Any, ranks: Ranks) -> None:
     """Broadcasts the first rank's weights, since each rank may have built its model from another random state."""
     if ranks.size > 1:
         for parameter in model.parameters():

@@ -19,8 +19,8 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from groupwise.model.backbone import Backbone, Speedup, autocast, text_layers, vision_layers
-from groupwise.model.fsdp import through_the_root
-from groupwise.model.lm_head import Head, only_used_rows
+from groupwise.model.fsdp import as_root_forward
+from groupwise.model.lm_head import Head, sparse_embedding_grad
 from groupwise.model.overrides import overridden
 from groupwise.model.prefix_tree import PrefixTree, TokenIds
 from groupwise.model.vision import model_inputs
@@ -181,12 +181,12 @@ class TreePolicy(Policy):
         return PrefixTree.of([row.inputs for row in rows]).scoring_nodes([row.scored for row in rows])
 
     def _logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
-        return through_the_root(self.model, lambda: self._tree_logprobs(rows, temperature))
+        return as_root_forward(self.model, lambda: self._tree_logprobs(rows, temperature))
 
     def _tree_logprobs(self, rows: Sequence[Row], temperature: float) -> tuple[Tensor, Tensor]:
         tree = PrefixTree.of([row.inputs for row in rows])
         backbone = self.backbone
-        with backbone.scoring(self.model.base_model), only_used_rows(self.model.get_input_embeddings()):
+        with backbone.scoring(self.model.base_model), sparse_embedding_grad(self.model.get_input_embeddings()):
             hidden = backbone(*backbone.inputs(tree, [row.images for row in rows]), backbone.tree_attention(tree))
         nodes = tree.scoring_nodes([row.scored for row in rows])
         targets = torch.tensor([token for row in rows for token in row.targets])

@@ -10,7 +10,7 @@ from groupwise.errors import GroupwiseError
 from groupwise.rewards.answers import ALTERNATIVE, Answer, bare, final_answer
 from groupwise.rewards.function import correctness
 from groupwise.rewards.gold import golds_in, literal, unreadable
-from groupwise.rewards.numbers import stated_number, whole_number
+from groupwise.rewards.numbers import parse_number, stated_number
 
 _ONE_LETTER = re.compile(r"(?:option |choice )?[(\[]?([a-z])[)\].:]?", re.IGNORECASE)
 _LEADING_LETTER = re.compile(r"\(?([A-Z])[).:] ")
@@ -52,9 +52,9 @@ def exact_match(completion: str, answer: Any, *, think_prefilled: bool = False) 
     if not (golds := golds_in(answer, as_text=True)):
         return None
     said, is_marked = final_answer(completion, think_prefilled)
-    number, spellings = whole_number(said), (said, bare(said) if is_marked else said)
+    number, spellings = parse_number(said), (said, bare(said) if is_marked else said)
     return float(
-        any(text in spellings or (is_number and number == whole_number(text) is not None) for text, is_number in golds)
+        any(text in spellings or (is_number and number == parse_number(text) is not None) for text, is_number in golds)
     )
 
 
@@ -107,7 +107,7 @@ def stated_letter(answer: Answer, choices: Any = None) -> str | None:
 
 
 def _gold_numbers(answer: Any) -> set[Fraction]:
-    numbers = {whole_number(gold.text) for gold in golds_in(answer)}
+    numbers = {parse_number(gold.text) for gold in golds_in(answer)}
     if None in numbers:
         raise unreadable(
             answer, "one number", "Write it like -1200.5, mark it with ####, or use math_equal or exact_match"

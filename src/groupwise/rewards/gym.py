@@ -11,7 +11,7 @@ from groupwise.checks import whole
 from groupwise.errors import GroupwiseError, optional_package, unknown_name
 from groupwise.rewards.answers import bare, final_answer
 from groupwise.rewards.function import correctness
-from groupwise.rewards.numbers import whole_number
+from groupwise.rewards.numbers import parse_number
 
 # Item i comes from seed + i, so neighbouring seeds would share nearly all their items.
 _SEED_STRIDE = 1_000_000
@@ -93,7 +93,7 @@ class ReasoningGym:
         if self._task == "game_of_life_halting":  # any text counts as True
             return answer.casefold() == gold.casefold()
         if self._task == "coin_flip":  # so does the start of a number
-            given, expected = whole_number(answer), Fraction(gold)
+            given, expected = parse_number(answer), Fraction(gold)
             return given is not None and abs(given - expected) <= min(Fraction(1, 10_000), expected / 100)
         if self._task == "puzzle24":  # and any four numbers that make 24 or a little more
             from sympy import parse_expr

@@ -20,7 +20,7 @@ _STUCK_SECONDS = 5  # after an interruption, until a call counts as one that not
 _LAST_RESORT_SECONDS = 60
 
 
-class Overdue(BaseException):
+class CallTimedOut(BaseException):
     """The interruption of a call that timed out. It is not an `Exception`, which the function might catch."""
 
 
@@ -55,7 +55,7 @@ class TimeLimit:
         self._closing.close()
 
     def call(self, name: str, function: Callable[[], Any]) -> Any:
-        """Returns `function()`, or raises `Overdue` if it times out. `name` is the reward's, for error messages."""
+        """Returns `function()`, or raises `CallTimedOut` if it times out. `name` is the reward's, for messages."""
         if not self._on_main_thread:
             return function() if self._seconds is None else _on_another_thread(self._seconds, function)
         self._interrupt_at = monotonic() + (self._seconds or float("inf"))
@@ -88,7 +88,7 @@ class TimeLimit:
         self._answered_at = now = monotonic()
         if self._call is not None and now >= self._interrupt_at:
             self._interrupt_at = now + 1  # time for its own clean-up, and then again if it carries on
-            raise Overdue
+            raise CallTimedOut
 
     def _watch(self, received: socket.socket, usual: int) -> None:
         """Runs the watcher thread, which interrupts an overdue call and exits the process if that has no effect.
@@ -137,5 +137,5 @@ def _on_another_thread(seconds: float, function: Callable[[], Any]) -> Any:
     result = worker.submit(function)
     worker.retire()
     if wait([result], seconds).not_done:
-        raise Overdue
+        raise CallTimedOut
     return result.result()

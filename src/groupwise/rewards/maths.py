@@ -13,7 +13,7 @@ from groupwise.rewards.answers import ALTERNATIVE, Answer, bare, final_answer, w
 from groupwise.rewards.correctness import refuse_an_index
 from groupwise.rewards.function import correctness
 from groupwise.rewards.gold import golds_in, unreadable
-from groupwise.rewards.numbers import offers_several, stated_number, whole_number
+from groupwise.rewards.numbers import offers_several, parse_number, stated_number
 
 _SECONDS = 5
 _LONGEST_FORMULA = 2000  # characters. A longer one would only use up those seconds
@@ -97,7 +97,7 @@ def _equal(gold: str, given: str) -> bool:
     bases = {match[1] for each in (gold, given) if (match := _BASE.fullmatch(each))}
     if len(given) > _LONGEST_FORMULA or len(bases) > 1 or qualifiers != its_qualifiers:
         return False
-    numbers = whole_number(gold), whole_number(given)
+    numbers = parse_number(gold), parse_number(given)
     if None not in numbers and "%" not in gold + given:
         return numbers[0] == numbers[1]
     math_verify = optional_package("math_verify", "math")
@@ -119,7 +119,7 @@ def _without_unit(formula: str) -> tuple[str, set[str]]:
     formula = formula.removeprefix(r"\displaystyle").strip()
     if (unit := _UNIT.search(formula[-100:])) is None or not (value := formula[: -len(unit[0])].strip()):
         return formula, set()
-    number, scaled = whole_number(value), stated_number(Answer(formula, marked=True))
+    number, scaled = parse_number(value), stated_number(Answer(formula, marked=True))
     if number is not None and scaled is not None and scaled != number:  # as with millions
         return _latex(scaled), set()
     return value, set(_QUALIFIER.findall(unit[0].lower().replace(".", "")))
@@ -127,7 +127,7 @@ def _without_unit(formula: str) -> tuple[str, set[str]]:
 
 def _exactly(formula: str) -> str:
     """Rewrites long decimals as fractions, since math-verify rounds them to six places."""
-    if "%" not in formula and (number := whole_number(formula)) is not None:
+    if "%" not in formula and (number := parse_number(formula)) is not None:
         return _latex(number)
 
     def as_a_fraction(match: re.Match[str]) -> str:

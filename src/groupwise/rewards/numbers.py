@@ -44,7 +44,7 @@ _ONE_CHARACTER_FRACTION = re.compile("[\xbc-\xbe\u2150-\u215e]")
 _LARGEST_POWER = 1000
 
 
-def whole_number(text: str) -> Fraction | None:
+def parse_number(text: str) -> Fraction | None:
     r"""Parses a text that is one number and nothing else, such as -$1,200.50, 1e-06, 3/4 or \frac{3}{4}. Else None."""
     match = _WHOLE.fullmatch(_plain(bare(text)))
     return _value(match) if match else None
@@ -53,7 +53,7 @@ def whole_number(text: str) -> Fraction | None:
 def stated_number(answer: Answer) -> Fraction | None:
     """Returns an answer's last number, or None if that is part of a formula or one of several alternatives."""
     answer = without_remark(answer)
-    if (number := whole_number(answer.text)) is not None:
+    if (number := parse_number(answer.text)) is not None:
         return number
     text = _POWER_OF_A_UNIT.sub("", _plain(bare(_CONTROL_TOKEN.sub(" ", answer.text))))
     if not (matches := list(_NUMBER.finditer(text))) or offers_several(text):

@@ -16,7 +16,7 @@ from groupwise.errors import GroupwiseError, warn
 from groupwise.event_loop import on_the_users_loop, without_blocking
 from groupwise.rewards.calls import Call, Failure, Outcome
 from groupwise.rewards.function import RESERVED_NAMES, Pair, RewardError, RewardFunction
-from groupwise.rewards.limits import Overdue, TimeLimit
+from groupwise.rewards.limits import CallTimedOut, TimeLimit
 from groupwise.rewards.workers import WorkerPool
 from groupwise.types import ENVIRONMENT, Group, Prompt, Rollout, Scores
 
@@ -124,7 +124,7 @@ class Scorer:
         """Runs a call on the caller's thread, where signals work."""
         try:
             return self._checked(call, limit.call(call.name, partial(call.made, self.rewards[call.name].function)))
-        except Overdue:
+        except CallTimedOut:
             failure = Failure(None)
         except (Exception, SystemExit) as error:
             failure = Failure(f"raised {described(error)}", error)
@@ -163,7 +163,7 @@ class Scorer:
         def together() -> list[float | None] | None:
             assert self._pool is not None
             ((_, outcome),) = self._pool.outcomes(reward.calls(pairs, state, rows), self.timeout)
-            PROGRESS.made()
+            PROGRESS.tick()
             logged[:] = outcome.metrics if isinstance(outcome, Outcome) else ()
             return reward.scores(outcome) if isinstance(outcome, Outcome) else None
 
@@ -216,7 +216,7 @@ class Scorer:
         return replace(outcome, result=task.result())
 
     def _checked(self, call: Call, outcome: Outcome | Failure) -> Outcome | Failure:
-        PROGRESS.made()
+        PROGRESS.tick()
         if isinstance(outcome, Outcome):
             return outcome
         how = outcome.how or f"did not return within reward_timeout={self.timeout:g} seconds"

@@ -43,8 +43,8 @@ class BuiltinBackend(_Backend):
     def each(self, step: int, work: Callable[[Sampler], Result]) -> list[Result]:
         """Returns each rank's result of `work`, with the weights as they are after `step`."""
         task, budget = self.task, self.budget
-        with self.parallel.whole_policy() as policy:
-            return budget.within(
+        with self.parallel.unsharded_policy() as policy:
+            return budget.retry_on_oom(
                 lambda: self.parallel.ranks.each(
                     lambda: work(make_sampler(policy, task.source.tokenizer, self.tokens, budget, task.agent))
                 )

@@ -9,7 +9,7 @@ from typing import Any
 
 from groupwise.config import TrainConfig
 from groupwise.data import pictures
-from groupwise.data.chat.messages import is_chat, tidied
+from groupwise.data.chat.messages import is_chat, normalized_messages
 from groupwise.data.checksums import digest, tokens_checksum
 from groupwise.data.conversations import Conversation, conversations_in
 from groupwise.data.feed import epochs
@@ -192,7 +192,7 @@ def _check_labels(conversations: list[Conversation]) -> None:
 
 
 def _refuse_pictures(label: str, row: Mapping[str, Any], task: Task) -> None:
-    chats = [tidied(label, cell) for cell in row.values() if is_chat(cell)]
+    chats = [normalized_messages(label, cell) for cell in row.values() if is_chat(cell)]
     listed = task.encode.image_encoder and pictures.in_columns(label, row)
     if any(map(pictures.in_parts, chats)) or listed or pictures.unseen_columns(row, by_a_vision_model=False):
         raise GroupwiseError(f"{label} has a picture, and stored conversations must be text. Train on it as data.")

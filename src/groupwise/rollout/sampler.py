@@ -23,7 +23,7 @@ from groupwise.engine.request import (
 )
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.engine.scheduler import TreeEngine
-from groupwise.envs.episode import Agent, Episodes
+from groupwise.envs.episode import EpisodeConfig, Episodes
 from groupwise.model.memory import TokenBudget
 from groupwise.model.policy import Policy, TreePolicy
 from groupwise.model.vision import placeholder_ids
@@ -40,7 +40,7 @@ class Sampler:
     engine: Engine
     tokenizer: PreTrainedTokenizerBase
     tokens: TokenRules
-    agent: Agent | None = None  # makes each rollout an episode
+    agent: EpisodeConfig | None = None  # makes each rollout an episode
 
     def sample(
         self,
@@ -80,7 +80,12 @@ class Sampler:
         ]
 
     def _episodes(
-        self, agent: Agent, groups: list[list[Request]], settings: SamplingParams, names: list[str], policy_version: int
+        self,
+        agent: EpisodeConfig,
+        groups: list[list[Request]],
+        settings: SamplingParams,
+        names: list[str],
+        policy_version: int,
     ) -> list[Group]:
         played, at_once = [], max(agent.most_episodes // len(groups[0]), 1)
         seeds = [Random(f"{name}/environment").getrandbits(31) for name in names]
@@ -97,13 +102,13 @@ def make_sampler(
     tokenizer: PreTrainedTokenizerBase,
     tokens: TokenRules,
     budget: TokenBudget,
-    agent: Agent | None = None,
+    agent: EpisodeConfig | None = None,
 ) -> Sampler:
     """Builds the sampler for the present token budget. Its KV cache reuses the memory of the update's activations."""
     engine: Engine = GenerateEngine(partial(generate, policy))
     if isinstance(policy, TreePolicy):
         engine = TreeEngine(
-            partial(decoder, policy, budget.passing_tokens), budget.bytes // policy.cache_bytes_per_token
+            partial(decoder, policy, budget.checkpointed_tokens), budget.bytes // policy.cache_bytes_per_token
         )
         if policy.model.device.type == "cpu":
             engine = replace(engine, max_rows=_ROWS_THAT_FILL_A_CPU)

@@ -15,8 +15,8 @@ from groupwise.data.masking import rollout_example, spans_in_prompt
 from groupwise.data.prompts import PromptEncoder
 from groupwise.engine.request import Request, StopRule
 from groupwise.engine.sampling_params import SamplingParams
-from groupwise.envs.environment import reset_names
-from groupwise.envs.episode import Agent, Episodes
+from groupwise.envs.environment import reset_takes_column
+from groupwise.envs.episode import EpisodeConfig, Episodes
 from groupwise.envs.tools import Toolbox
 from groupwise.errors import GroupwiseError
 from groupwise.model.loading import ModelSource
@@ -47,14 +47,14 @@ class Task:
             toolbox.schemas,
             prompt_optional=environment is not None and config.prompt_column == "prompt",
             image_encoder=source.processor and ImageEncoder(source.processor, placeholder_ids(source.config)),
-            is_read=lambda column: scorer.names_column(column) or reset_names(environment, column),
+            is_read=lambda column: scorer.names_column(column) or reset_takes_column(environment, column),
             split_special_tokens=config.split_special_tokens,
         )
         self.agent = None
         if episodic:
             self.encode.chat.render("An episode", [{"role": "user", "content": _TRIAL_TEXT}])
             most_episodes = config.prompts_per_batch * config.group_size
-            self.agent = Agent(
+            self.agent = EpisodeConfig(
                 ChatDialogue(self.encode.chat, self.encode.image_encoder),
                 toolbox,
                 environment,

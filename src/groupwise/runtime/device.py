@@ -22,6 +22,7 @@ def pick_device(requested: str | None) -> torch.device:
     Under torchrun, a rank takes GPU `LOCAL_RANK`.
     """
     accelerator = torch.accelerator.current_accelerator(check_available=True)
+    requested = requested and requested.lower()
     if "LOCAL_RANK" in os.environ and accelerator and accelerator.type == "cuda" and requested in (None, "cuda"):
         requested = f"cuda:{os.environ['LOCAL_RANK']}"
     if requested is None:
@@ -29,9 +30,9 @@ def pick_device(requested: str | None) -> torch.device:
     available = ["cpu"]
     if accelerator:
         available += [accelerator.type, *(f"{accelerator.type}:{n}" for n in range(torch.accelerator.device_count()))]
-    if requested.lower() not in available:
+    if requested not in available:
         raise GroupwiseError(f"There is no device {requested!r} here. Available: {', '.join(available)}.")
-    return torch.device(requested.lower())
+    return torch.device(requested)
 
 
 def pick_bf16(device: torch.device, requested: bool | None) -> bool:
@@ -87,7 +88,7 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
-def zeros_apart(like: torch.Tensor, *shape: int) -> torch.Tensor:
+def mmap_zeros(like: torch.Tensor, *shape: int) -> torch.Tensor:
     """Returns zeros with the dtype and device of `like`. On a CPU they are memory-mapped, outside the heap.
 
     In the heap, a KV cache would not fit the holes that an update leaves.

@@ -13,7 +13,7 @@ from groupwise.checkpoint.resume_checks import AnotherRun, skip_ahead
 from groupwise.checkpoint.state import Checkpointable
 from groupwise.config import TrainConfig
 from groupwise.data.feed import Feed
-from groupwise.engine.vllm.server_info import Server, checked_server, rounding_gap
+from groupwise.engine.vllm.server_info import ServerInfo, checked_server, rounding_gap
 from groupwise.engine.vllm.weight_sync import WeightSync
 from groupwise.evaluation.evaluation import Evaluation
 from groupwise.learner.learner import Learner
@@ -156,14 +156,14 @@ def _seek_the_checkpoint(checkpoints: CheckpointManager, rows: Feed | OfflineDat
     return saved
 
 
-def _server(source: ModelSource, config: TrainConfig) -> Server | None:
+def _server(source: ModelSource, config: TrainConfig) -> ServerInfo | None:
     if config.vllm_server_base_url is None:
         return None
     longest = config.max_prompt_length and config.max_prompt_length + config.max_new_tokens
     return checked_server(config.vllm_server_base_url, config.vllm_server_timeout, source, longest)
 
 
-def _largest_gap(policy: Policy, server: Server | None, config: TrainConfig) -> float | None:
+def _largest_gap(policy: Policy, server: ServerInfo | None, config: TrainConfig) -> float | None:
     """Returns how far rounding can put the sampler's log-probs from the trainer's, or None if more is expected."""
     is_expected = server and (config.active_filters or config.max_staleness)  # a server's are filtered, and stale
     return None if is_expected else rounding_gap(policy, server)

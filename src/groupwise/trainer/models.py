@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from groupwise.checkpoint.fingerprints import fingerprints, weights_checksum
 from groupwise.config import TrainConfig
-from groupwise.engine.speedups import BF16, offered, sped_up
+from groupwise.engine.speedups import BF16, available_speedups, with_speedups
 from groupwise.engine.startup_check import check_images, choose_policy
 from groupwise.errors import GroupwiseError, warn
 from groupwise.learner.reference import frozen_copy
@@ -19,7 +19,7 @@ from groupwise.model.loading import ModelSource, check_trainable
 from groupwise.model.lora import unwrapped
 from groupwise.model.memory import TokenBudget
 from groupwise.model.moe import Routers
-from groupwise.model.parallel import ReplicatedModel, ShardedModel, start_alike
+from groupwise.model.parallel import ReplicatedModel, ShardedModel, broadcast_weights
 from groupwise.model.policy import PlainPolicy, Policy, TreePolicy
 from groupwise.objective.objective import Objective
 from groupwise.rollout.task import Task
@@ -52,15 +52,15 @@ def loaded_models(
     check_trainable(model)
     keep_freed_memory()
     keep_fewer_kernels()
-    start_alike(model, ranks)
+    broadcast_weights(model, ranks)
     checksum, partly_random = weights_checksum(model, vocabulary := task.source.tokenizer.vocab_size)
     start = {"name": task.source.name, **fingerprints(model), "checksum": checksum}
     start["partly_random"] = partly_random and task.source.is_loaded  # our own loading is seeded
     policy = checked_policy(unwrapped(model), task, shows_pictures)
-    policy = sped_up_policy(policy, config, task.source.context_length, say)
+    policy = policy_with_speedups(policy, config, task.source.context_length, say)
     reference = None
     if other is not None:
-        start_alike(loaded := other.load(device), ranks)
+        broadcast_weights(loaded := other.load(device), ranks)
         start["ref_model"] = weights_checksum(loaded, vocabulary)[0]
         reference = checked_policy(unwrapped(loaded), task, shows_pictures=True)
     elif objective.beta > 0:
@@ -92,7 +92,7 @@ def checked_policy(model: PreTrainedModel, task: Task, shows_pictures: bool) -> 
     )
 
 
-def sped_up_policy(
+def policy_with_speedups(
     policy: Policy, config: TrainConfig, context_length: int | None, say: Callable[[list[str]], None]
 ) -> Policy:
     """Adds the speed-ups that pass their check. If one that the config asks for fails, that is an error."""
@@ -107,11 +107,11 @@ def sped_up_policy(
     if not isinstance(policy, TreePolicy):
         return policy
 
-    wanted = offered(policy)
+    wanted = available_speedups(policy)
     if _compiles(policy, config):
         say(["Compiling the model's layers, which can take a minute. torch_compile=False skips this."])
         wanted.append(Speedup.COMPILE)
-    policy, failures = sped_up(policy, wanted, context_length)
+    policy, failures = with_speedups(policy, wanted, context_length)
     for option, name in (("bf16", BF16), ("torch_compile", Speedup.COMPILE)):
         if getattr(config, option) and name in failures:
             raise _cannot(option, failures[name])

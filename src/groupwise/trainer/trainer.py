@@ -341,7 +341,7 @@ class Trainer:
         with uninterrupted(), run.body.calling() if run.body else nullcontext():
             run.ranks.gather(None)  # news of a rank's failure must come before the weights are gathered
             weights = run.checkpointable.weights_of(chosen) if chosen else nullcontext()
-            with weights, run.models.parallel.whole_model() as model:
+            with weights, run.models.parallel.unsharded_model() as model:
                 run.ranks.lead(lambda: save_model(model, run.task.source, Path(folder).expanduser(), merge=merge))
 
     def _adopt(self, run: Run) -> None:

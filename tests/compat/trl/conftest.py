@@ -16,7 +16,7 @@ def quick_starts(request, monkeypatch):
     """A full garbage collection on TRL's side, and the trials of our speed-ups, take longer than these runs do."""
     monkeypatch.setattr("accelerate.Accelerator.free_memory", lambda _: None)
     if "five_steps" not in request.node.name:
-        monkeypatch.setattr("groupwise.trainer.models.offered", lambda _: [])
+        monkeypatch.setattr("groupwise.trainer.models.available_speedups", lambda _: [])
 
 
 @pytest.fixture(scope="session")

@@ -110,7 +110,7 @@ def both_write(monkeypatch, scripts):
         asked[side, *prompt_ids] += 1
         return scripts[(sum(prompt_ids) + asked[side, *prompt_ids]) % len(scripts)]
 
-    def extend(branches, *_):
+    def sample_next_tokens(branches, *_):
         for request in (request for requests in branches for request in requests):
             if request not in requests_left:
                 requests_left[request] = (token for turn in turns("ours", request.prompt.token_ids) for token in turn)
@@ -126,7 +126,7 @@ def both_write(monkeypatch, scripts):
             own[0] = ids + written[-1]
         return written, None
 
-    monkeypatch.setattr(scheduler, "extend", extend)
+    monkeypatch.setattr(scheduler, "sample_next_tokens", sample_next_tokens)
     monkeypatch.setattr(theirs().GRPOTrainer, "_generate_single_turn", generate)
 
 

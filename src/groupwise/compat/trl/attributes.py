@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from groupwise.compat.trl.native import Native
 from groupwise.compat.trl.scoring import Classifier
 from groupwise.errors import GroupwiseError
-from groupwise.model.lora import is_adapted
+from groupwise.model.lora import is_peft_model
 
 _OF_THE_CONFIG = (
     "num_generations", "max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
@@ -64,7 +64,7 @@ def _reference(native: Native, _args: Any) -> Any:
     """Returns the reference model. TRL has none for an adapter."""
     return (
         None
-        if native.models.reference is None or is_adapted(native.models.parallel.model)
+        if native.models.reference is None or is_peft_model(native.models.parallel.model)
         else native.models.reference.model
     )
 

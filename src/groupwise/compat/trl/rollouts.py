@@ -12,7 +12,7 @@ from typing import Any
 from groupwise.compat.trl.episodes import EpisodeSetup, TrlEpisode
 from groupwise.compat.trl.scoring import TrlScorer
 from groupwise.engine.sampling_params import SamplingParams
-from groupwise.envs.episode import Agent, grouped
+from groupwise.envs.episode import EpisodeConfig, grouped
 from groupwise.errors import GroupwiseError
 from groupwise.reporting.records import plain
 from groupwise.rollout.sampler import Sampler
@@ -57,7 +57,7 @@ class TrlRolloutWorker(RolloutWorker):
                 self._note(assignment.prompts[place], rollout.token_ids)
         return share
 
-    def _episodes(self, assignment: Assignment, sampler: Sampler, agent: Agent) -> Share:
+    def _episodes(self, assignment: Assignment, sampler: Sampler, agent: EpisodeConfig) -> Share:
         episodes: list[TrlEpisode] = []
 
         def episode(*arguments: Any) -> TrlEpisode:

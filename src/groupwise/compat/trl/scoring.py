@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from groupwise.calling import name_of, own_copy
 from groupwise.compat.trl.rewards import think_format_reward
 from groupwise.compat.trl.settings import splits_special_tokens
-from groupwise.envs.environment import reset_names
+from groupwise.envs.environment import reset_takes_column
 from groupwise.errors import GroupwiseError
 from groupwise.rewards.calls import Call, Failure, Outcome
 from groupwise.rewards.function import Pair, RewardFunction
@@ -44,7 +44,7 @@ class TrlScorer(Scorer):
         """Checks nothing, since TRL's rewards pass over an answer that they cannot read."""
 
     def names_column(self, column: str) -> bool:
-        return super().names_column(column) or any(reset_names(each, column) for each in self.environments)
+        return super().names_column(column) or any(reset_takes_column(each, column) for each in self.environments)
 
     def reads(self, column: str) -> bool:
         return bool(self.environments) or super().reads(column)

@@ -44,7 +44,7 @@ def is_chat(content: Any) -> bool:
     return as_chat(content) is not None
 
 
-def tidied(source: str, messages: Sequence[Message]) -> list[Message]:
+def normalized_messages(source: str, messages: Sequence[Message]) -> list[Message]:
     """Returns the messages in the form that chat templates take, with tool calls parsed and null keys dropped.
 
     OpenAI's logs hold a call's arguments as JSON text, and Parquet gives every message every key.

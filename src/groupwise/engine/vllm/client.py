@@ -18,7 +18,7 @@ class ServerError(GroupwiseError):
     """The error for a vLLM server that is unreachable, too slow, or answers with a refusal or a wrong result."""
 
 
-class VllmServer:
+class VllmClient:
     """An HTTP client for one vLLM server, which also tracks the version of the weights that the server has."""
 
     def __init__(self, url: str, timeout: float) -> None:

@@ -10,25 +10,25 @@ from typing import Any
 
 from groupwise.engine.request import Exchange, Request
 from groupwise.engine.sampling_params import SamplingParams
-from groupwise.engine.vllm.client import ServerError, VllmServer
+from groupwise.engine.vllm.client import ServerError, VllmClient
 
 _POLL_SECONDS = 0.05  # between checks for tools' replies and for cancellation
 
 
 @dataclass(frozen=True)
 class VllmEngine:
-    """An engine that generates on a vLLM server. It raises `CancelledError` once `called_off` is set."""
+    """An engine that generates on a vLLM server. It raises `CancelledError` once `cancelled` is set."""
 
-    server: VllmServer
+    server: VllmClient
     most_tokens: int | None = None  # in one HTTP call, so that new weights need not wait for a long completion
-    called_off: Event = field(default_factory=Event)
+    cancelled: Event = field(default_factory=Event)
 
     def __call__(self, groups: Sequence[list[Request]], settings: SamplingParams, exchange: Exchange) -> None:
         requests = [request for group in groups for request in group]
         in_flight: dict[Request, tuple[Future, int]] = {}
         refused: defaultdict[Request, list[int]] = defaultdict(list)  # banned tokens that the server has drawn
         try:
-            while not self.called_off.is_set():
+            while not self.cancelled.is_set():
                 exchange(requests)
                 for request in requests:
                     if request.finish_reason is None and request not in in_flight:

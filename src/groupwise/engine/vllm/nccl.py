@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import torch
 from torch import Tensor
 
-from groupwise.engine.vllm.client import VllmServer
+from groupwise.engine.vllm.client import VllmClient
 from groupwise.errors import GroupwiseError
 
 
@@ -19,7 +19,7 @@ class NcclLink:
     reply is read last.
     """
 
-    def __init__(self, server: VllmServer, device: torch.device) -> None:
+    def __init__(self, server: VllmClient, device: torch.device) -> None:
         self._server, (address, port) = server, _own_address(urlsplit(server.url).hostname)
         size = server.call("/get_world_size")["world_size"] + 1
         meeting = {"master_address": address, "master_port": port, "rank_offset": 1, "world_size": size}

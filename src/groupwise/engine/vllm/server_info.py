@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-from groupwise.engine.vllm.client import VllmServer
+from groupwise.engine.vllm.client import VllmClient
 from groupwise.errors import GroupwiseError
 from groupwise.model.loading import ModelSource
 from groupwise.model.policy import Policy
@@ -12,10 +12,10 @@ from groupwise.reporting.diagnosis.faults import FLOAT32_GAP, HALF_PRECISION_GAP
 
 
 @dataclass(frozen=True)
-class Server:
+class ServerInfo:
     """A vLLM server's HTTP client, and the settings that the server was started with."""
 
-    http: VllmServer
+    http: VllmClient
     base_model: str
     dtype: torch.dtype
     max_lora_rank: int  # 0 if it takes no adapters
@@ -24,11 +24,11 @@ class Server:
     untied: bool  # it was started with tie_word_embeddings off, so its LM head is a separate weight
 
 
-def checked_server(url: str, timeout: float, source: ModelSource, longest: int | None) -> Server:
+def checked_server(url: str, timeout: float, source: ModelSource, longest: int | None) -> ServerInfo:
     """Reads the server's settings and checks them. `longest` is the most tokens in a prompt with its completion."""
     if source.processor:
         raise GroupwiseError("Pictures are not sent to vLLM. Remove vllm_server_base_url for a vision model.")
-    http = VllmServer(url, timeout)
+    http = VllmClient(url, timeout)
     try:
         settings = http.call("/server_info?config_format=json")["vllm_config"]
         model, adapters = settings["model_config"], settings.get("lora_config") or {}
@@ -46,7 +46,7 @@ def checked_server(url: str, timeout: float, source: ModelSource, longest: int |
             f"The vLLM server at {url} reads {base['max_model_len']:,} tokens, and a rollout may have {needed:,}. "
             "Raise its --max-model-len, or set max_prompt_length and max_new_tokens to fit."
         )
-    return Server(
+    return ServerInfo(
         http,
         base["id"],
         getattr(torch, model["dtype"].removeprefix("torch.")),
@@ -57,7 +57,7 @@ def checked_server(url: str, timeout: float, source: ModelSource, longest: int |
     )
 
 
-def rounding_gap(policy: Policy, server: Server | None) -> float:
+def rounding_gap(policy: Policy, server: ServerInfo | None) -> float:
     """Returns the largest mean gap between the sampler's and the trainer's log-probs that counts as rounding."""
     halved = policy.bf16 or (server is not None and server.dtype.itemsize < 4)
     return HALF_PRECISION_GAP if halved else FLOAT32_GAP

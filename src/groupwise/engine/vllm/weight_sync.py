@@ -20,7 +20,7 @@ from groupwise.engine.sampling_params import SamplingParams
 from groupwise.engine.vllm.client import ServerError
 from groupwise.engine.vllm.engine import VllmEngine
 from groupwise.engine.vllm.nccl import NcclLink
-from groupwise.engine.vllm.server_info import Server, rounding_gap
+from groupwise.engine.vllm.server_info import ServerInfo, rounding_gap
 from groupwise.errors import GroupwiseError, warn
 from groupwise.model.export import exported, plain_lora_rank
 from groupwise.model.lora import AdapterParts
@@ -37,7 +37,7 @@ class WeightSync:
     """The sender of the policy's weights to a vLLM server. It refuses a server that could not take them correctly."""
 
     def __init__(
-        self, server: Server, parallel: ReplicatedModel, tokenizer: PreTrainedTokenizerBase, output_dir: str | None
+        self, server: ServerInfo, parallel: ReplicatedModel, tokenizer: PreTrainedTokenizerBase, output_dir: str | None
     ) -> None:
         self.server, self._about, self._parallel, self._tokenizer = server.http, server, parallel, tokenizer
         self._parent = output_dir and Path(output_dir).expanduser().absolute()
@@ -88,7 +88,7 @@ class WeightSync:
         ranks, first = self._parallel.ranks, self._sent is None
         with self.server.paused():
             ranks.each(lambda: None)  # until no rank has a completion in flight
-            with self._parallel.whole_model(frozen_too=not self._as_adapter) as model:
+            with self._parallel.unsharded_model(frozen_too=not self._as_adapter) as model:
                 self.server.target = ranks.lead(partial(self._deliver, model))
             self.server.version = step
         if first and (gap := self._logprob_gap()) > _WRONG_BEYOND * rounding_gap(self._parallel.policy, self._about):
@@ -96,6 +96,8 @@ class WeightSync:
             if not self._as_adapter or getattr(self._parallel.policy.model, "is_quantized", False):
                 limits = " On a CPU, vLLM cannot reload experts or a tied head." * self._about.on_cpu
                 raise ServerError(f"{apart}, although it was sent the weights. Start it with the same model.{limits}")
+            if self._about.dtype.itemsize < 4:  # merged into such weights, most of a young adapter is rounded away
+                raise ServerError(f"{apart}, so it has another base model. Start it with the same one.")
             warn(
                 f"{apart}, so it has another base model. It gets whole weights instead of the adapter, which is slower."
             )
@@ -168,7 +170,7 @@ class WeightSync:
         token_ids, theirs = parallel.ranks.lead(sampled)
         with torch.no_grad():
             row = Row(prompt.token_ids, tuple(token_ids))
-            ours = parallel.passes(lambda: parallel.policy.logprobs([row], 1.0)[0].cpu())[0]
+            ours = parallel.on_each_rank(lambda: parallel.policy.logprobs([row], 1.0)[0].cpu())[0]
         return float((ours[0] - torch.tensor(theirs)).abs().nanmean())
 
 

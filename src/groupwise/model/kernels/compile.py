@@ -14,7 +14,7 @@ from groupwise.model.overrides import overridden
 _MOST_VARIANTS = 64  # of one function: policy, old and reference, times kinds of layer, times sizes of 1
 
 
-class InTurn:
+class PerLayerAttention:
     """An attention function that calls the next of `attends` for each layer.
 
     They must differ only in the tensors that they hold, such as a layer's KV cache, so that one compiled layer serves
@@ -57,7 +57,7 @@ def for_scoring(layer: nn.Module, *args: Any, groupwise_attend: Attend, **kwargs
 
 def for_decoding(layer: nn.Module, *args: Any, groupwise_attend: Attend, **kwargs: Any) -> Any:
     """Runs a layer for sampling. A decode step is compiled with its attention; the prefill is too rare to compile."""
-    if isinstance(groupwise_attend, InTurn):
+    if isinstance(groupwise_attend, PerLayerAttention):
         return _compiled(_decode)(layer, *args, groupwise_attend=next(groupwise_attend.attends), **kwargs)
     return type(layer).forward(layer, *args, groupwise_attend=groupwise_attend, **kwargs)
 

@@ -28,7 +28,7 @@ def read_group(line: bytes) -> ShownGroup:
     group = json.loads(_LOGPS.sub(b"", line))
     saved = group["rollouts"]
     scores = Scores({name: [each["rewards"][name] for each in saved] for name in saved[0]["rewards"]})
-    rows = zip(saved, scores.neutral_rows([0] * len(saved)), strict=True)
+    rows = zip(saved, scores.neutral_rows([0] * len(saved)) or [()] * len(saved), strict=True)
     rollouts = [_rollout(each, row, group.get("reward_weights")) for each, row in rows]
     totals = [each["reward"] for each in rollouts if each["reward"] is not None]
     facts = {
