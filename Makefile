@@ -3,7 +3,8 @@ BIN := .venv/bin
 # Without cached bytecode, every process of the tests would compile torch and transformers again.
 unexport PYTHONDONTWRITEBYTECODE
 
-PYTEST := $(BIN)/pytest
+# Most tests are too small to use a second thread, so two processes get one each. torch need not probe the compiler.
+PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1 $(BIN)/pytest
 QUICK := tests/objective tests/data tests/rewards tests/evaluation tests/cli/test_recipe.py tests/envs/test_tools.py \
 	$(addprefix tests/model/test_,$(addsuffix .py,prefix_tree lm_head scoring)) tests/engine/test_startup_check.py \
 	$(addprefix tests/rollout/test_,$(addsuffix .py,data_order conversations)) tests/checkpoint/test_formats.py \
@@ -15,14 +16,13 @@ QUICK := tests/objective tests/data tests/rewards tests/evaluation tests/cli/tes
 demo: .venv/.installed
 	$(BIN)/groupwise demo
 
-# Most tests are too small to use a second thread, so two processes get one each.
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(PYTEST) -q -n 2 --dist worksteal -m "not slow"
+	$(PYTEST) -q -n 2 --dist worksteal -m "not slow"
 
 check: lint quick-tests
 
 quick-tests: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(PYTEST) -q -n 2 --dist worksteal -m "not slow and not real_model" $(QUICK)
+	$(PYTEST) -q -n 2 --dist worksteal -m "not slow and not real_model" $(QUICK)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -4,8 +4,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from groupwise.engine.speedups import with_speedups
+from groupwise.engine.startup_check import choose_policy
 from groupwise.objective.estimators import ESTIMATORS
 from groupwise.objective.surrogates import SURROGATES
+from tests import shared_trials  # noqa: F401
 from tests.tiny import SMOLLM
 
 
@@ -18,6 +21,12 @@ def ctrl_c_as_in_a_terminal():
     """A script's background jobs ignore SIGINT, and so would every process that the tests start."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+@pytest.fixture
+def own_trials(monkeypatch):
+    monkeypatch.setattr("groupwise.trainer.models.choose_policy", choose_policy)
+    monkeypatch.setattr("groupwise.trainer.models.with_speedups", with_speedups)
 
 
 @pytest.fixture

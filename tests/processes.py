@@ -17,7 +17,7 @@ FORKS.set_forkserver_preload(
         *("groupwise.cli.main", "groupwise.cli.recipe", "groupwise.cli.train", "peft", "bitsandbytes", "pytest"),
         *("torch.distributed.checkpoint", "torch.distributed.fsdp", "torch._dynamo"),
         *(f"transformers.models.{kind}.modeling_{kind}" for kind in ("llama", "gpt2")),
-        "tests.frozen_heap",
+        *("tests.shared_trials", "tests.frozen_heap"),
     ]
 )
 

@@ -58,7 +58,7 @@ def test_compiled_layers_share_their_code_across_depths_sizes_and_weights(kind):
 
 
 @needs_onednn
-def test_a_wrong_gradient_is_caught_at_start_up(monkeypatch, capsys):
+def test_a_wrong_gradient_is_caught_at_start_up(monkeypatch, capsys, own_trials):
     right = linear._OneDnnLinear.backward
     monkeypatch.setattr(linear._OneDnnLinear, "backward", staticmethod(lambda ctx, grad: right(ctx, grad * 1.01)))
     trainer = tiny_trainer(progress=True)

@@ -11,6 +11,8 @@ from groupwise.model.loading import ModelSource
 from groupwise.model.policy import PlainPolicy
 from tests.tiny import tiny_model, tiny_tokenizer, tiny_trainer
 
+pytestmark = pytest.mark.usefixtures("own_trials")
+
 
 def with_an_undeclared_cap():
     def cap(_model, _inputs, output):

@@ -50,17 +50,18 @@ def plain_training(model, trainer, folder):
         written = pad_sequence([torch.ones(len(row["logps"])) for row in rows], batch_first=True)
         mask = objective.loss_mask(written, torch.tensor([row["finish_reason"] == "length" for row in rows]))
         with torch.no_grad():
-            old, ref = scored(model, rows)[0], scored(reference, rows)[0]
+            old = scored(model, rows)[0]
+            ref = scored(reference, rows)[0] if history else old  # at first the two are the same model
         kl = (old - ref).sum(1) if objective.use_kl_in_reward else None
         rewards = [list(row["rewards"].values()) for row in rows]
         advantages = objective.advantages(rewards, [row["id"] for row in rows], kl=kl).advantages
         updates = torch.arange(len(rows)).tensor_split(config.steps_per_generation) * config.num_iterations
         for part in updates[: config.steps - len(history)]:
-            logps, entropies = scored(model, rows)
-            entropies = tied_by_context(entropies, rows)
-            inputs = {"logps": logps, "entropies": entropies, "mask": mask, "advantages": advantages}
-            inputs |= {"old_logps": old, "sampling_logps": old, "ref_logps": ref}
-            output = objective(**{name: values[part] for name, values in inputs.items()}, controller=controller)
+            logps, entropies = scored(model, own := [rows[row] for row in part])
+            inputs = {"mask": mask, "old_logps": old, "sampling_logps": old, "ref_logps": ref}
+            inputs = {name: values[part, : logps.shape[1]] for name, values in inputs.items()}
+            inputs |= {"logps": logps, "entropies": tied_by_context(entropies, own), "advantages": advantages[part]}
+            output = objective(**inputs, controller=controller)
             optimizer.zero_grad()
             output.loss.backward()
             norm = torch.nn.utils.clip_grad_norm_(model.parameters(), config.max_grad_norm or float("inf"))

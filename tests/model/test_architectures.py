@@ -13,6 +13,8 @@ from tests.shared import ROOT
 from tests.tiny import ARCHITECTURES, FURTHER, answers, assert_same_gradients, take_gradients, tiny_model
 from tests.tiny_vision import VISION, alone_with_pictures, own_inputs, picture_rows, tiny_vision_model, vision_trainer
 
+pytestmark = pytest.mark.usefixtures("own_trials")
+
 
 def claimed_paths():
     rows = re.findall(r"^\| (Prefix tree|Fallback) \|(.*)", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ class AdvantageRule:
 
     @property
     def options(self) -> dict[str, Any]:
-        return asdict(self.settings) | self.parameters
+        return vars(self.settings) | self.parameters
 
     def weights(self, rewards: int) -> tuple[float, ...]:
         weights = (1.0,) * rewards if self.settings.reward_weights is None else self.settings.reward_weights

@@ -1,7 +1,6 @@
 """`Objective`: the public interface to the loss and the advantages."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -87,7 +86,7 @@ class Objective:
     @property
     def options(self) -> dict[str, Any]:
         """Returns every option with its value. `Objective(**objective.options)` is the same objective."""
-        return asdict(self._loss) | self._parameters | self._rule.options
+        return vars(self._loss) | self._parameters | self._rule.options
 
     def advantages(
         self,
