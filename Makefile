@@ -4,7 +4,8 @@ BIN := .venv/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 # Most tests are too small to use a second thread, so two processes get one each. torch need not probe the compiler.
-PYTEST := OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1 $(BIN)/pytest
+TESTING := OMP_NUM_THREADS=1 TORCHINDUCTOR_VEC_ISA_OK=1
+PYTEST := $(BIN)/pytest
 QUICK := tests/objective tests/data tests/rewards tests/evaluation tests/cli/test_recipe.py tests/envs/test_tools.py \
 	$(addprefix tests/model/test_,$(addsuffix .py,prefix_tree lm_head scoring)) tests/engine/test_startup_check.py \
 	$(addprefix tests/rollout/test_,$(addsuffix .py,data_order conversations)) tests/checkpoint/test_formats.py \
@@ -17,12 +18,12 @@ demo: .venv/.installed
 	$(BIN)/groupwise demo
 
 test: .venv/.installed-dev
-	$(PYTEST) -q -n 2 --dist worksteal -m "not slow"
+	$(TESTING) $(PYTEST) -q -n 2 --dist worksteal -m "not slow"
 
 check: lint quick-tests
 
 quick-tests: .venv/.installed-dev
-	$(PYTEST) -q -n 2 --dist worksteal -m "not slow and not real_model" $(QUICK)
+	$(TESTING) $(PYTEST) -q -n 2 --dist worksteal -m "not slow and not real_model" $(QUICK)
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -151,6 +151,8 @@ class _Totals(list[float | None]):
 class Scores:
     """The rewards of some groups. Every list has one entry for each rollout, group after group.
 
+    `first + second` joins the scores of two calls.
+
     Attributes:
         totals: the weighted sum of a rollout's rewards, or None if nothing scored it.
         by_reward: each reward's scores by its name, with None where it does not apply.
@@ -228,6 +230,9 @@ class Scores:
             first_error=next((each.first_error for each in parts if each.first_error), None),
             groups=[group for each in parts for group in each.groups],
         )
+
+    def __add__(self, other: "Scores") -> "Scores":
+        return Scores.joined([self, other])
 
     def beside(self, built_in: dict[str, float]) -> dict[str, float]:
         """Returns the built-in metrics together with those that the rewards logged."""

@@ -182,6 +182,61 @@ def test_calls_add_up_each_normalised_over_its_own_batch():
     assert trainer.history == [step] and all(parameter.grad is None for parameter in trainer.model.parameters())
 
 
+def test_a_supervised_batch_that_is_used_again_is_never_clipped():
+    once, afresh = bare(steps=4, temperature=0.5), bare(steps=4)
+    batch = once.prepare(conversations=DEMONSTRATIONS)
+    for trainer in (once, afresh):
+        for _ in trainer.steps():
+            trainer.forward_backward(batch if trainer is once else trainer.prepare(conversations=DEMONSTRATIONS))
+            trainer.optim_step()
+    assert torch.equal(weights(once.model), weights(afresh.model))
+    assert [step["nll"] for step in once.history] == sorted((step["nll"] for step in afresh.history), reverse=True)
+
+
+def test_a_backward_pass_of_ones_own_joins_the_step_but_a_callbacks_does_not():
+    def backward(trainer):
+        trainer.model(tokens := torch.arange(9)[None], labels=tokens).loss.backward()
+
+    norms = []
+    for when in ("before", "after", "never"):
+        batch = scored_batch(trainer := tiny_trainer())
+        for place in ("before", "after"):
+            if place == when:
+                backward(trainer)
+            if place == "before":
+                trainer.forward_backward(batch, weight=torch.tensor(0.5))
+        norms.append(trainer.optim_step()["grad_norm"])
+    assert norms[0] == pytest.approx(norms[1]) != norms[2]
+    trainer = tiny_trainer(callbacks=[lambda _: backward(trainer)])
+    assert untimed(trainer.train()) == untimed(tiny_trainer().train())
+
+
+def test_joined_scores_report_every_round():
+    trainer = tiny_trainer()
+    dropped, kept = trainer.score(trainer.sample()), trainer.sample()
+    scores = dropped + trainer.score(kept)
+    trainer.forward_backward(trainer.prepare(kept, scores))
+    assert trainer.optim_step()["reward"] == pytest.approx(sum(scores.totals) / 16)
+
+
+@pytest.mark.filterwarnings("error::groupwise.GroupwiseWarning")
+def test_old_groups_are_stale_and_not_a_fault_of_the_sampler():
+    trainer, groups = tiny_trainer(steps=5), None
+    for _ in trainer.steps():
+        groups = groups or trainer.sample()
+        trainer.forward_backward(trainer.prepare(groups, trainer.score(groups)))
+        trainer.optim_step()
+    assert [step.get("sampling/staleness/max") for step in trainer.history] == [None, 1, 2, 3, 4]
+
+
+def test_a_name_that_turns_out_to_be_built_in_costs_no_step():
+    trainer = tiny_trainer()
+    trainer.log(ESS=7)
+    with pytest.warns(GroupwiseWarning, match="logged as own/ESS"):
+        (step,) = plain_loop(trainer, 1)
+    assert (step["ESS"], step["own/ESS"]) == (1, 7)
+
+
 def test_after_running_out_of_memory_the_steps_calls_are_replayed():
     def fail_once(_gradient):
         hook.remove()
@@ -359,9 +414,9 @@ def other_tokenizers_groups(trainer):
     return pickle.loads(pickle.dumps(other.sample()))
 
 
-def in_the_loop(trainer, body):
-    for _ in trainer.steps():
-        body()
+def from_a_callback():
+    trainer = tiny_trainer(callbacks=[lambda _: trainer.train()])
+    own_loop(trainer)
 
 
 def after_a_step(trainer):
@@ -388,8 +443,8 @@ MISUSES = {
     "a batch of their own": lambda t, g: t.prepare(g, conversations=DEMONSTRATIONS),
     "no rollout to prepare": lambda t, g: t.prepare([replace(g[0], rollouts=[])], []),
     "Every group has one rollout": lambda t, g: t.prepare(t.sample(group_size=1), [0, 1]),
-    "list of gw.Group.*has a Rollout": lambda t, g: t.score(g[0].rollouts),
-    "list of gw.Group.*has a Group": lambda t, g: t.score(g[0]),
+    "list of gw.Group.*not a list of Rollout": lambda t, g: t.score(g[0].rollouts),
+    "list of gw.Group.*not one Group": lambda t, g: t.score(g[0]),
     "a list of rollouts": lambda t, g: t.logprobs([gw.Group(g[0].prompt, g[0].rollouts[0])]),
     "To train on edited text": lambda t, g: t.prepare(edited(g, token_ids=(7,) * 20), range(4)),
     "sampled with another tokenizer": lambda t, g: t.prepare(other_tokenizers_groups(t), range(8)),
@@ -406,11 +461,12 @@ MISUSES = {
     "needs the reference policy": lambda t, g: setattr(after_a_step(t), "objective", Objective(beta=0.1)),
     "2 values for 1 rewards": lambda t, g: setattr(t, "objective", Objective(reward_weights=[1, 2])),
     "log takes numbers": lambda t, g: t.log(text="hello"),
-    r"log\(reward=...\) uses the name": lambda t, g: (t.log(reward=1), plain_loop(t, 1)),
+    r"log\(reward=...\) uses the name": lambda t, g: t.log({"reward": 1}),
     "neither is running": lambda t, g: t.stop(),
     "learning rate to 0 at steps=2": lambda t, g: plain_loop(t, 3),
     "200 times without optim_step": lambda t, g: list(t.steps()),
-    "in train.. or steps.. already": lambda t, g: in_the_loop(t, t.train),
+    "in train.. or steps.. already": lambda t, g: from_a_callback(),
+    "Scores come from trainer.score": lambda t, g: t.prepare(g, gw.Scores([1] * 8)),
     "resample_rounds is a part of train": lambda t, g: tiny_trainer(resample_rounds=1).steps(),
     "no prompts to sample from": lambda t, g: bare().sample(),
     "has no rewards": lambda t, g: bare().score(g),

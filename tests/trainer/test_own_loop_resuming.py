@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 from functools import partial
 
 import pytest
@@ -9,7 +10,7 @@ import torch
 
 from groupwise import GroupwiseError, Objective
 from groupwise.model.fsdp import gathered
-from tests.loops import FOUR_UPDATES, own_loop
+from tests.loops import FOUR_UPDATES, own_loop, plain_loop
 from tests.processes import exit_codes, on_ranks, started, started_ranks
 from tests.runs import ADAPTIVE, Stop, kept_steps, logged, noisy, seed_everything, stopped, untimed
 from tests.tiny import rows, tiny_model, tiny_trainer, weights
@@ -74,13 +75,13 @@ def test_after_a_kill(tmp_path, straight, place):
     assert_goes_on_exactly(tmp_path, straight)
 
 
-@pytest.mark.parametrize(("place", "saved"), [("sampled", [4]), ("gradient 0", [4]), ("gradient 2", [])])
+@pytest.mark.parametrize(("place", "saved"), [("sampled", 4), ("gradient 0", 4), ("gradient 2", None), ("end", 8)])
 def test_after_an_error_in_the_body(tmp_path, straight, capsys, place, saved):
-    with pytest.raises(Stop):
+    with pytest.raises(Stop), warnings.catch_warnings(record=True, action="always") as warned:
         own_loop(three_batches(tmp_path, progress=True), doing(fail, place, 4))
-    said = capsys.readouterr().err
-    assert ("Step 4 has a checkpoint" in said, "no new checkpoint" in said) == (bool(saved), not saved)
-    assert max(kept_steps(tmp_path)) == 4
+    assert (f"Step {saved} has a checkpoint" in capsys.readouterr().err) == bool(saved)
+    assert any("no new checkpoint" in str(each.message) for each in warned) == (not saved)
+    assert max(kept_steps(tmp_path)) == (saved or 4)
     assert_goes_on_exactly(tmp_path, straight)
 
 
@@ -132,6 +133,32 @@ def test_break_saves_and_a_skipped_pass_does_not_repeat_its_draws(tmp_path):
     assert torch.equal(weights(resumed.model), weights(unbroken.model))
 
 
+def test_an_error_between_the_steps_of_a_hand_written_inner_loop_saves_nothing(tmp_path):
+    trainer = tiny_trainer(steps=6, output_dir=tmp_path, save_steps=3)
+    with pytest.raises(Stop):
+        for _ in trainer.steps():
+            batch = trainer.prepare(groups := trainer.sample(), trainer.score(groups))
+            for _ in range(3):
+                trainer.forward_backward(batch)
+                if trainer.optim_step()["step"] == 4:
+                    raise Stop
+    assert kept_steps(tmp_path) == [3]
+
+
+def test_a_loop_that_was_left_but_is_still_held_ends_when_the_next_begins(tmp_path):
+    trainer = tiny_trainer(steps=3, output_dir=tmp_path)
+    next(held := trainer.steps())
+    plain_loop(trainer, 1)
+    assert untimed(trainer.train()) == untimed(tiny_trainer(steps=3).train())
+    assert kept_steps(tmp_path) == [1, 3] and list(held) == []
+
+
+def test_steps_before_the_loop_are_not_taken_again_on_the_resumed_weights(tmp_path):
+    stopped(tiny_trainer, 1, output_dir=tmp_path)
+    with pytest.raises(GroupwiseError, match="has resumed after step 1, and a step outside"):
+        plain_loop(tiny_trainer(output_dir=tmp_path), 1)
+
+
 def test_steps_first_finishes_a_batch_that_train_began(tmp_path):
     make = partial(tiny_trainer, **FOUR_UPDATES)
     stopped(make, 1, output_dir=tmp_path)
@@ -179,6 +206,11 @@ def on_two_ranks(folder):
         trainer.score(groups[second:])
     with pytest.raises(GroupwiseError, match="ranks gave prepare different advantages"):
         trainer.prepare(groups, advantages=[second] * 12)
+    batch = trainer.prepare(groups, advantages=[1] * 12)
+    with pytest.raises(GroupwiseError, match="calls forward_backward with other arguments"):
+        trainer.forward_backward(batch, weight=1 + second)
+    with pytest.raises(GroupwiseError, match="while another is at .*Every rank must make the same calls"):
+        own_loop(trainer, doing(int if second else partial(trainer.save, folder / "model"), "sampled", 4))
     for fsdp in (False, True):
         results[fsdp] = mixed_step(fsdp=fsdp, rank=second)
     return results

@@ -48,9 +48,11 @@ class Learner:
 
         self.calls: list[ForwardBackward] = []  # since the last step
         self._stats: list[Stats] = []  # of those whose gradients the parameters hold
+        self._has_failed = False  # half-way through a call, which has left a part of its gradient
         self._batches = WeakSet[Batch]()
         self._on_policy = WeakValueDictionary[int, Batch]()  # those prepared since the last step, by number
         self._numbers = count()
+        optimizer.drop_gradients()
 
     @property
     def device(self) -> torch.device:
@@ -96,7 +98,7 @@ class Learner:
     def adopt(self, batch: Batch, *, is_on_policy: bool) -> None:
         """Accepts a batch for `forward_backward`. It is on-policy if no step has been taken since it was prepared."""
         self._batches.add(batch)
-        if is_on_policy:
+        if is_on_policy and not batch.is_supervised:
             self._on_policy[next(self._numbers)] = batch
 
     def forward_backward(self, part: Minibatch, objective: Objective, weight: float) -> Metrics:
@@ -170,10 +172,12 @@ class Learner:
 
     def _accumulate(self, calls: Sequence[ForwardBackward]) -> None:
         """Runs the calls whose gradients the parameters do not hold. After a failure, that is all of them."""
-        done, self._stats = self._stats, []
-        if not done:
-            self.optimizer.zero_gradients()
+        if self._has_failed:
+            self.optimizer.drop_gradients()
+        done, self._stats, self._has_failed = self._stats, [], True
+        self.optimizer.allocate_gradients()
         self._stats = done + [call.run(is_on_policy=self._is_on_policy(call.batch)) for call in calls[len(done) :]]
+        self._has_failed = False
 
     def fill_old_logps(self, but: Sequence[int] = ()) -> None:
         """Computes, before the weights move, the old log-probs that a batch which is still held may need later."""
@@ -194,7 +198,8 @@ class Learner:
             batch.ref_logps = self._logps(self.required_reference(), batch, batch.live(range(len(batch))))
 
     def _is_on_policy(self, batch: Batch) -> bool:
-        return batch in self._on_policy.values()
+        """A supervised batch always is: at a ratio of 1, its gradient is that of the log-likelihood."""
+        return batch.is_supervised or batch in self._on_policy.values()
 
     def _logps(self, policy: Policy, batch: Batch, rows: list[int]) -> Tensor:
         return self.budget.retry_on_oom(lambda: self._passes.logps(policy, batch, rows))

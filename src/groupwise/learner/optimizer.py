@@ -58,15 +58,15 @@ class Optimizer:
     def kind(self) -> str:
         return type(self._inner).__name__
 
-    def zero_gradients(self) -> None:
-        """Sets every gradient to zeros.
+    def allocate_gradients(self) -> None:
+        """Gives every parameter that has no gradient one of zeros.
 
         None would not do: AdamW passes over a missing gradient, but momentum must act when rows are skipped. Made
         together and before any activation, they also do not break up the heap.
         """
-        self._inner.zero_grad()
         for parameter in self.parameters.values():
-            parameter.grad = torch.zeros_like(parameter)
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
 
     def drop_gradients(self) -> None:
         self._inner.zero_grad()
@@ -105,7 +105,8 @@ class Optimizer:
 
     def restore(self, read: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
         """Loads a state that `read` fills in place. It takes a step to allocate one, so restore the weights after."""
-        self.zero_gradients()
+        self.drop_gradients()
+        self.allocate_gradients()
         self._step()
         saved = read(self.state())
         self._inner.state.clear()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -101,7 +102,8 @@ def conversation_batch(data: Any, task: Task, objective: Objective, config: Trai
     """Returns all the conversations of `data` as one batch."""
     conversations = _read(_rows(data, task.encode), task, objective, config)
     _check_signal(groups := _grouped(conversations), objective, config)
-    return _collected(groups, _reward_names(conversations), objective)
+    collected = _collected(groups, names := _reward_names(conversations), objective)
+    return collected if names else replace(collected, temperature=1.0)  # the sampler's says nothing of these
 
 
 def _rows(data: Any, encode: PromptEncoder) -> Iterator[Row]:

@@ -27,6 +27,11 @@ class _Failure(NamedTuple):
     message: str
 
 
+class _Call(NamedTuple):
+    name: str
+    arguments: object
+
+
 class Ranks:
     """The ranks of a run, and messages among them. Every rank calls these methods in the same order."""
 
@@ -74,6 +79,24 @@ class Ranks:
 
     def gather(self, value: Result) -> list[Result]:
         return [value] if self.group is None else self._exchange(value, None)
+
+    def check_same_call(self, call: str, arguments: object = None) -> None:
+        """Raises unless every rank has come to this call, with equal `arguments`."""
+        if self.size == 1:
+            return
+        try:
+            sent = self.gather(own := _Call(call, arguments))
+        except GroupwiseError as error:
+            if str(error) == LOST:
+                error.args = (f"{LOST} If it has simply ended: every rank must call {call}, not one alone.",)
+            raise
+        if (other := next((each for each in sent if each != own), own)) != own:
+            theirs = other.name if isinstance(other, _Call) else "something else"
+            how = "with other arguments" if theirs == call else f"while another is at {theirs}"
+            mismatch = GroupwiseError(f"A rank calls {call} {how}. Every rank must make the same calls on the trainer.")
+            if all(isinstance(each, _Call) for each in sent):
+                vars(mismatch)["on_every_rank"] = True
+            raise mismatch
 
     def announce(self, error: GroupwiseError) -> None:
         """Raises `error` on the other ranks, at their next message. This rank goes on."""

@@ -45,8 +45,9 @@ def checked_groups(given: Any, task: Task, ranks: Ranks) -> list[Group]:
     """Returns the groups that have a rollout. They must be this tokenizer's, and the same on every rank."""
     groups = list(given) if isinstance(given, Iterable) else None
     if groups is None or not all(isinstance(group, Group) for group in groups):
-        found = type(given if groups is None else next(g for g in groups if not isinstance(g, Group))).__name__
-        raise GroupwiseError(f"groups must be a list of gw.Group, as sample returns, and this has a {found}.")
+        stray = given if groups is None else next(g for g in groups if not isinstance(g, Group))
+        found = f"{'one' if groups is None else 'a list of'} {type(stray).__name__}"
+        raise GroupwiseError(f"groups must be a list of gw.Group, as sample returns, not {found}.")
     for group in groups:
         is_a_list = isinstance(group.rollouts, Sequence) and all(isinstance(r, Rollout) for r in group.rollouts)
         if not isinstance(group.prompt, Prompt) or not is_a_list:
@@ -90,6 +91,8 @@ def collected_from(groups: list[Group], scores: Any, advantages: Any, recent: Se
         raise GroupwiseError("There is no rollout to prepare. If your loop has dropped them all, skip the step.")
     if (scores is None) == (advantages is None):
         raise GroupwiseError("Give prepare either scores, from which it computes advantages, or advantages=...")
+    if isinstance(scores, Scores) and not isinstance(scores.by_reward, Mapping):
+        raise GroupwiseError("Scores come from trainer.score. Give prepare numbers of your own as a plain list.")
     objective, examples = run.learner.objective, run.task.collected(Scores({}, groups=groups)).examples
     whole = scores if isinstance(scores, Scores) else _scored_together(groups, recent)
     own, metrics = Scores({}, groups=groups), Metrics()
@@ -134,7 +137,7 @@ def checked_values(values: Mapping[str, Any]) -> Metrics:
     for name, value in plain.items():
         if not isinstance(value, Real):
             raise GroupwiseError(f"log takes numbers, and {name} is {quoted(value)}. Give one number for the step.")
-    return {name: float(value) for name, value in plain.items()}
+    return {str(name): float(value) for name, value in plain.items()}
 
 
 def _checked_prompt(prompt: Prompt, task: Task) -> Prompt:
@@ -262,7 +265,9 @@ def _whole_example(prompt: Prompt, rollout: Rollout) -> Example:
 
 
 def _staleness(groups: Sequence[Group], run: Run) -> Metrics:
-    ages = [run.state.step - version for rollout in rollouts_of(groups) for version in rollout.versions]
-    if not run.config.max_staleness or not ages:
+    """Measures, in steps, the age of rollouts that were sampled ahead or that a loop has kept."""
+    versions = (version for each in rollouts_of(groups) for version in each.versions or [each.policy_version])
+    ages = [run.state.step - version for version in versions]
+    if not run.config.max_staleness and not any(ages):
         return {}
     return {"sampling/staleness/mean": fmean(ages), "sampling/staleness/max": max(ages)}

@@ -51,6 +51,7 @@ def next_batch(trainer: "Trainer") -> Batch:
 def next_minibatch(trainer: "Trainer") -> Minibatch | None:
     """Returns the next step's rows, or None if the data has run out. A checkpoint holds the batch until it is used."""
     run = trainer._run
+    run.learner.drop_gradients()  # a callback may have run a backward pass of its own
     if (pending := run.state.pending) is None:
         if not run.has_data():
             return None

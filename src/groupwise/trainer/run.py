@@ -33,7 +33,7 @@ from groupwise.runtime.rng import random_state, random_state_kept, set_random_st
 from groupwise.runtime.signals import Abandoned, held_back
 from groupwise.trainer.models import Models
 from groupwise.trainer.stalls import StallGuard
-from groupwise.trainer.step import StepTimer, step_row, with_logged
+from groupwise.trainer.step import IN_EVERY_ROW, StepTimer, step_row, with_logged
 from groupwise.trainer.user_loop import Body, can_save_after_leaving
 from groupwise.types import Collected, Group, Metrics, Prompt, rollouts_of
 
@@ -65,6 +65,8 @@ class Run:
     is_running: bool = field(default=False, init=False)  # within train() or steps()
     is_stopping: bool = field(default=False, init=False)
     _timer: StepTimer | None = field(default=None, init=False)
+    has_run: bool = field(default=False, init=False)
+    _built_in_names: set[str] = field(default_factory=lambda: set(IN_EVERY_ROW), init=False)
     # What `Trainer.log` was given, for the step that is not logged yet and for the one to come.
     _logged_last: Metrics = field(default_factory=dict, init=False)
     _logged_next: Metrics = field(default_factory=dict, init=False)
@@ -72,12 +74,13 @@ class Run:
     # Within a step
 
     @contextmanager
-    def working(self, *, begins_step: bool = True) -> Iterator[StepTimer]:
-        """Surrounds a public call that all ranks make together."""
+    def working(self, call: str, arguments: object = None, *, begins_step: bool = True) -> Iterator[StepTimer]:
+        """Surrounds a public call, which all ranks must make together and with equal `arguments`."""
         timer = self._timer or StepTimer()
         if begins_step:
             self._timer = timer
         with self.ranks.watched(), self.body.calling() if self.body else nullcontext():
+            self.ranks.check_same_call(call, arguments)
             yield timer
 
     def has_data(self) -> bool:
@@ -97,7 +100,11 @@ class Run:
         config, step, before = self.config, self.state.step, self.drawn.prompts
         if not self.is_running and self.data.uncommitted >= _MOST_UNCOMMITTED_BATCHES * config.prompts_per_batch:
             self.commit()
-        with self.working() as timer, timer.timing("time/sampling"), self.worker.backend.in_use():
+        with (
+            self.working("sample", (size, params)) as timer,
+            timer.timing("time/sampling"),
+            self.worker.backend.in_use(),
+        ):
             groups = self.data.sample(count, size, params, f"{config.seed}/{step}" + f"+{before}" * bool(before), step)
         if groups and not (step or before) and all(each.finish_reason == "error" for each in rollouts_of(groups)):
             raise GroupwiseError(
@@ -110,13 +117,17 @@ class Run:
     def sample_prompts(self, prompts: Sequence[Prompt], size: int, params: SamplingParams) -> list[Group]:
         """Samples groups for a user's own prompts, with seeds that leave the draws for the data as they are."""
         step, calls = self.state.step, self.drawn.calls_with_rows
-        with self.working() as timer, timer.timing("time/sampling"), self.worker.backend.in_use():
+        with (
+            self.working("sample", (size, params)) as timer,
+            timer.timing("time/sampling"),
+            self.worker.backend.in_use(),
+        ):
             groups = self.worker.sample(prompts, size, params, f"{self.config.seed}/{step}/rows+{calls}", step)
         self.drawn = replace(self.drawn, calls_with_rows=calls + 1)
         return self._counted(groups, params)
 
     def prepare(self, collected: Collected) -> Batch:
-        with self.working():
+        with self.working("prepare"):
             batch = self.learner.prepare(collected)
             if not collected.scores.groups:
                 self._count_tokens(sum(len(each.token_ids) for each in collected.examples))
@@ -139,7 +150,7 @@ class Run:
         """Commits what was drawn, updates the weights, and returns the step's row of metrics."""
         state, calls = self.state, list(self.learner.calls)
         batches = list(dict.fromkeys(call.batch for call in calls))
-        with self.working() as timer, nullcontext() if self.is_running else self._holding_the_folder():
+        with self.working("optim_step") as timer, nullcontext() if self.is_running else self._holding_the_folder():
             if self.body is not None:
                 self.body.begin_step(len(calls))
             self.log_last_step(evaluates=False, with_later_values=False)
@@ -153,6 +164,7 @@ class Run:
                 state.pending = state.pending if state.pending.updates else None
             place = (self.data.metrics if self.data else {}) | {"num_tokens": state.drawn.tokens}
             self._timer, state.unlogged = None, step_row(state.step, batches, place | update | timer.metrics)
+            self._built_in_names.update(state.unlogged)
             self._logged_last, self._logged_next = self._logged_next, {}
             row = with_logged(state.unlogged, [self._logged_last])
             if not self.is_running:
@@ -162,6 +174,8 @@ class Run:
 
     def log(self, values: Metrics) -> None:
         """Adds to the last step's metrics until work on the next begins, and then to the next one's."""
+        for name in values.keys() & (self._built_in_names | {*["reward"] * bool(self.task.scorer.names)}):
+            raise GroupwiseError(f"log({name}=...) uses the name of a built-in metric. Use another.")
         is_for_the_last = self.state.unlogged is not None and self._timer is None
         (self._logged_last if is_for_the_last else self._logged_next).update(values)
 
@@ -219,7 +233,7 @@ class Run:
                 if state.random is not None:
                     set_random_state(state.random, self.learner.device)
                 self.keep_random_state()
-                self.is_running, self.is_stopping = True, False
+                self.is_running, self.has_run, self.is_stopping = True, True, False
                 try:
                     with self.in_use(), self.progress.running(state.step - bool(state.unlogged)):
                         if self.trackers.names and len(self.history) < self.config.steps:
@@ -291,7 +305,11 @@ class Run:
 
     def evaluate(self, evaluation: Evaluation) -> tuple[HeldOut, Metrics]:
         """Runs an evaluation, and leaves the random generators as they were."""
-        with self.working(begins_step=False), self.worker.backend.in_use(), random_state_kept(self.learner.device):
+        with (
+            self.working("evaluate", begins_step=False),
+            self.worker.backend.in_use(),
+            random_state_kept(self.learner.device),
+        ):
             return evaluation.measure(self.worker, self.state.step, self.learner.objective.reward_weights)
 
     def _call_back(self, metrics: Metrics) -> None:

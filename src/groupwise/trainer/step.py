@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from statistics import fmean, mean
 from time import perf_counter
 
-from groupwise.errors import GroupwiseError
+from groupwise.errors import warn
 from groupwise.learner.batch import Batch
 from groupwise.types import Metrics, Scores
+
+IN_EVERY_ROW = ("step", "loss", "entropy", "grad_norm", "learning_rate", "num_tokens", "step_time")
 
 
 class StepTimer:
@@ -36,10 +38,12 @@ def step_row(step: int, batches: Sequence[Batch], others: Metrics) -> Metrics:
 
 def with_logged(row: Metrics, by_rank: Sequence[Metrics]) -> Metrics:
     """Adds the values of `Trainer.log`, each as its mean over the ranks that gave one."""
-    names = dict.fromkeys(name for logged in by_rank for name in logged)
-    if taken := [name for name in names if name in row]:
-        raise GroupwiseError(f"log({taken[0]}=...) uses the name of a metric that the step has already. Use another.")
-    return row | {name: mean(logged[name] for logged in by_rank if name in logged) for name in names}
+    row = dict(row)
+    for name in dict.fromkeys(name for logged in by_rank for name in logged):
+        if is_taken := name in row:  # the step has been taken, so an error now would lose it
+            warn(f"log({name}=...) uses the name of a built-in metric, so it is logged as own/{name}.")
+        row["own/" * is_taken + name] = mean(logged[name] for logged in by_rank if name in logged)
+    return row
 
 
 def _joined(parts: Sequence[tuple[Metrics, int]]) -> Metrics:

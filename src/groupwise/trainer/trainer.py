@@ -1,8 +1,9 @@
 """`Trainer`: the public calls. docs/own-loop.md shows how they fit together."""
 
+import atexit
 import os
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -12,7 +13,7 @@ from weakref import ref
 
 from torch import Tensor
 
-from groupwise.checks import number, one_of, whole
+from groupwise.checks import mapping, number, one_of, whole
 from groupwise.config import TrainConfig
 from groupwise.envs.tools import Toolbox
 from groupwise.errors import GroupwiseError, warn
@@ -30,7 +31,7 @@ from groupwise.runtime.signals import uninterrupted
 from groupwise.trainer import inputs, loop, user_loop, validate
 from groupwise.trainer.build import build
 from groupwise.trainer.run import Run
-from groupwise.types import Group, Metrics, Scores
+from groupwise.types import Group, Metrics, Scores, as_scalar
 
 _SCORES_REMEMBERED = 8  # calls within a step, whose rewards `prepare` can still report
 
@@ -65,6 +66,7 @@ class Trainer:
 
     _has_stepped_alone: bool  # outside train() and steps()
     _recent_scores: deque[Scores]
+    _user_loop: "ref[Generator[int, None, None]] | None" = None
 
     def __init__(
         self,
@@ -155,6 +157,7 @@ class Trainer:
 
     def train(self) -> list[Metrics]:
         """Runs the steps that are left of `config.steps`. Returns one dict of metrics for each step so far."""
+        _close(self._user_loop)
         loop.train(self)
         return list(self.history)
 
@@ -165,7 +168,10 @@ class Trainer:
         saves, and it handles Ctrl-C and SIGTERM.
         """
         validate.refuse_dynamic_sampling(self.config)
-        return user_loop.steps(self)
+        _close(self._user_loop)
+        self._user_loop = ref(steps := user_loop.steps(self))
+        atexit.register(_close, self._user_loop)
+        return steps
 
     def sample(self, rows: Any = None, *, group_size: int | None = None, **sampling: Any) -> list[Group]:
         """Samples a group of rollouts for each prompt. Each call draws afresh.
@@ -191,7 +197,7 @@ class Trainer:
         run = self._run
         if not run.task.scorer.names:
             raise GroupwiseError("This trainer has no rewards. Give it some, or give prepare numbers of your own.")
-        with run.working() as timer, timer.timing("time/rewards"):
+        with run.working("score") as timer, timer.timing("time/rewards"):
             if not (groups := inputs.checked_groups(groups, run.task, run.ranks)):
                 raise GroupwiseError("There is no rollout to score. If your loop has dropped them all, skip the step.")
             for group in groups:
@@ -222,11 +228,11 @@ class Trainer:
         if conversations is not None:
             if not (groups is scores is advantages is None):
                 raise GroupwiseError("conversations make a batch of their own. Call prepare again for the groups.")
-            with run.working():
+            with run.working("prepare", "conversations"):
                 collected = conversation_batch(conversations, run.task, self.objective, self.config)
                 inputs.check_ranks_agree("conversations", (each.token_ids for each in collected.examples), run.ranks)
         else:
-            with run.working():
+            with run.working("prepare", (type(scores) is Scores, advantages is None)):
                 groups = inputs.checked_groups(groups, run.task, run.ranks)
                 collected = inputs.collected_from(groups, scores, advantages, self._recent_scores, run)
         return run.prepare(collected)
@@ -249,8 +255,9 @@ class Trainer:
         """
         part = batch if isinstance(batch, Minibatch) else inputs.checked_batch(batch).whole
         chosen = self.objective if objective is None else validate.fitted_objective(objective, self.config, Scorer([]))
-        with self._run.working():
-            return self._run.learner.forward_backward(part, chosen, number()("weight", weight))
+        weight = number()("weight", as_scalar(weight))
+        with self._run.working("forward_backward", (part.rows, repr(chosen), weight)):
+            return self._run.learner.forward_backward(part, chosen, weight)
 
     def optim_step(self) -> Metrics:
         """Clips the gradients, updates the weights and clears the gradients. Returns the step's metrics."""
@@ -258,6 +265,11 @@ class Trainer:
         if not run.learner.calls:
             raise GroupwiseError("optim_step has no gradients. Call forward_backward on a batch first.")
         if not run.is_running and not self._has_stepped_alone:
+            if run.checkpoints and run.checkpoints.resumed and not run.has_run:
+                raise GroupwiseError(
+                    f"This trainer has resumed after step {run.state.step}, and a step outside steps() would be taken "
+                    "again at every start. Move it into the loop, as under `if step < 10:`, or set another output_dir."
+                )
             validate.refuse_dynamic_sampling(config)
             validate.warn_of_options_that_need_steps(config)
             self._has_stepped_alone = True
@@ -284,14 +296,14 @@ class Trainer:
         is_policy = one_of(("policy", "reference"))("model", model) == "policy"
         policy = learner.parallel.policy if is_policy else learner.required_reference()
         by_place: dict[int, Tensor] = {}
-        with run.working(begins_step=False):
+        with run.working("logprobs", model, begins_step=False):
             for places, collected in inputs.every_token_of(inputs.checked_groups(groups, run.task, run.ranks)):
                 by_place.update(zip(places, learner.logprobs(collected, policy), strict=True))
         return [by_place[place] for place in sorted(by_place)]
 
-    def log(self, /, **values: float) -> None:
-        """Adds numbers of your own to the step's metrics. With several ranks, their mean is logged."""
-        self._run.log(inputs.checked_values(values))
+    def log(self, metrics: Mapping[str, float] | None = None, /, **values: float) -> None:
+        """Adds numbers of your own, by keyword or in a dict, to the step's metrics. Ranks' values are averaged."""
+        self._run.log(inputs.checked_values(values if metrics is None else mapping("log's argument", metrics) | values))
 
     def stop(self) -> None:
         """Ends `train` after this step, or a loop over `steps` after this pass, with a checkpoint."""
@@ -338,8 +350,7 @@ class Trainer:
         if step is not None and run.checkpoints is None:
             raise GroupwiseError("step names a checkpoint, and a run without output_dir has none. Remove it.")
         chosen = None if step is None or run.checkpoints is None else run.checkpoints.named(step, self.history)
-        with uninterrupted(), run.body.calling() if run.body else nullcontext():
-            run.ranks.gather(None)  # news of a rank's failure must come before the weights are gathered
+        with uninterrupted(), run.working("save", begins_step=False):
             weights = run.checkpointable.weights_of(chosen) if chosen else nullcontext()
             with weights, run.models.parallel.unsharded_model() as model:
                 run.ranks.lead(lambda: save_model(model, run.task.source, Path(folder).expanduser(), merge=merge))
@@ -355,6 +366,13 @@ class Trainer:
         if self._run.ranks.size == 1 and self._run.state.step and not keeps_checkpoints:
             self.save(folder := mkdtemp(prefix="groupwise-model-"))
             warn(f"The run has no checkpoints, so its model was saved to {folder}.")
+
+
+def _close(reference: "ref[Generator[int, None, None]] | None") -> None:
+    """Ends a loop over `steps()` that was left while something, such as a progress bar, still holds it."""
+    steps: Any = reference and reference()
+    if steps is not None and steps.gi_suspended:
+        steps.close()
 
 
 def _before_exit(reference: "ref[Trainer]", error: GroupwiseError) -> None:

@@ -3,12 +3,13 @@
 A checkpoint must lie between two passes of the body, since it cannot hold what the body is in the middle of.
 """
 
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from groupwise.errors import GroupwiseError
+from groupwise.calling import described
+from groupwise.errors import GroupwiseError, warn
 from groupwise.learner.batch import Batch, Minibatch
 from groupwise.runtime import signals
 from groupwise.trainer import loop
@@ -29,8 +30,9 @@ class LeftTheLoop(GroupwiseError):
 class Body:
     """What one pass of the loop's body has done so far."""
 
-    has_stepped: bool = False
-    minibatches_left: int = 0
+    usual_steps: int | None  # of the last pass that took any
+    steps: int = 0
+    minibatches_left: int | None = None
     error: BaseException | None = None  # that the last call on the trainer raised
 
     @contextmanager
@@ -46,22 +48,30 @@ class Body:
 
     def begin_step(self, minibatches: int) -> None:
         """Notes that the weights are about to change. From here on, a signal waits for the end of the pass."""
-        self.has_stepped = True
-        self.minibatches_left -= minibatches
+        self.steps += 1
+        if self.minibatches_left is not None:
+            self.minibatches_left -= minibatches
         signals.defer(True)
 
+    @property
+    def has_all_its_steps(self) -> bool:
+        """Whether the pass has used all its minibatches, and has taken as many steps as the one before."""
+        if self.usual_steps is None:
+            return self.minibatches_left == 0
+        return self.steps >= self.usual_steps and (self.minibatches_left or 0) <= 0
 
-def steps(trainer: "Trainer") -> Iterator[int]:
+
+def steps(trainer: "Trainer") -> Generator[int, None, None]:
     """Yields the number of optimizer steps so far, until the run is over."""
-    run, idle = trainer._run, 0
+    run, idle, usual_steps = trainer._run, 0, None
     with run.running():
         while run.state.pending and run.goes_on() and (part := loop.next_minibatch(trainer)) is not None:
             loop.take_step(trainer, part)  # the rest of a batch that train() began
         while run.goes_on() and run.has_data():
-            before, run.body = run.state.step, Body()
+            before, run.body = run.state.step, Body(usual_steps)
             yield before
-            with run.working(begins_step=False):
-                run.ranks.gather(None)  # another rank may have left the loop
+            with run.working("the end of the loop's body", begins_step=False):
+                usual_steps = run.state.step - before or usual_steps
             run.body = None
             signals.defer(False)
             idle = 0 if run.state.step > before else idle + 1
@@ -70,6 +80,8 @@ def steps(trainer: "Trainer") -> Iterator[int]:
                     f"The loop over steps() has gone round {idle} times without optim_step(), and ends only after "
                     f"{run.config.steps} of those. Call it in the body, or leave the loop with break."
                 )
+            if run.learner.calls and not idle and run.checkpoints:
+                warn("The body has left gradients after its last optim_step. A checkpoint does not hold those.")
             if not idle or not run.learner.calls:  # gradients may be added up over several passes
                 run.after_steps()
 
@@ -84,7 +96,7 @@ def minibatches(run: "Run", batch: Batch) -> Iterator[Minibatch]:
         if run.body is not None and run.state.step > step:
             if (step := run.state.step) >= run.config.steps:
                 return
-            with run.working(begins_step=False):
+            with run.working("minibatches", begins_step=False):
                 run.log_last_step(evaluates=False)
         yield Minibatch(batch, rows)
 
@@ -95,18 +107,22 @@ def can_save_after_leaving(run: "Run", body: Body) -> bool:
         return False
     signals.defer(True)
     has_failed = body.error is not None and not isinstance(body.error, LeftTheLoop)
-    is_finished = body.minibatches_left <= 0 and not (has_failed or run.learner.calls or run.has_uncommitted_data)
+    is_finished = body.has_all_its_steps and not (has_failed or run.learner.calls or run.has_uncommitted_data)
     with run.ranks.limited(_SECONDS_TO_LEAVE, "after one of them left the loop over steps()"):
         if body.error is None:
             run.ranks.announce(LeftTheLoop("The loop over steps() was left, by break or by an error."))
-        is_between_passes = all(run.ranks.gather(is_finished or not body.has_stepped))
-    if body.has_stepped:
+        is_between_passes = all(run.ranks.gather(is_finished or not body.steps))
+    if body.steps:
+        run.body = None
         run.keep_random_state()
-        run.log_last_step(evaluates=False)
+        try:
+            run.log_last_step(evaluates=is_between_passes)
+        except Exception as error:  # of an evaluation or a callback, which must not cost the checkpoint
+            if not run.is_whole_after(error):
+                raise
+            warn(f"Logging the last step raised {described(error)}.")
     if run.checkpoints and run.config.save_total_limit and not is_between_passes:
         saved = run.checkpoints.steps
         start = f"continues after step {saved[-1]}" if saved else "starts again"
-        run.progress.say(
-            [f"The loop was left in the middle of its body, so there is no new checkpoint. A rerun {start}."]
-        )
+        warn(f"The loop was left in the middle of its body, so there is no new checkpoint. A rerun {start}.")
     return is_between_passes

@@ -127,7 +127,9 @@ class Evidence:
         elif get("entropy"):
             yield "pg_clipfrac", get("pg_clipfrac")
         if get("entropy"):  # 0 when no token was scored
-            yield from ((name, get(name)) for name in ("entropy", GAP, SURVIVING))
+            yield from ((name, get(name)) for name in ("entropy", SURVIVING))
+            if config.get("max_staleness") or not get("sampling/staleness/max"):  # a loop may replay old rollouts
+                yield GAP, get(GAP)
         if (gradient := get("grad_norm", 0)) != 0:
             yield "finite", _is_finite(gradient)
             if _is_finite(gradient) and self.step > config["warmup_steps"]:
