@@ -27,6 +27,7 @@ class StandIn:
             "device_config": {"device": "cuda"},  # where a tied head follows the embeddings
             "lora_config": {"max_lora_rank": max_lora_rank} if max_lora_rank else None,
         }
+        self.weight_version, self.api_key, self.garbled = "default", None, {}  # the last: raw replies by route
         self.logins = set()  # the Authorization headers that it has seen
         self._weights, self._lock = None, threading.Lock()
         self._http = _Server(("127.0.0.1", 0), _Handler)
@@ -36,6 +37,9 @@ class StandIn:
     def close(self):
         self._http.shutdown()
         self._http.server_close()
+
+    def restart(self):
+        self.models, self.weight_version = {self.folder: self._loaded()}, "default"
 
     def answer(self, route, body):
         self.requests.append((route, body))
@@ -47,7 +51,11 @@ class StandIn:
                 return {"vllm_config": self.settings}
             if route == "/v1/models":
                 return {"data": [{"id": self.folder, "max_model_len": 512}]}
-            if route == "/collective_rpc":
+            if route == "/weight_info":
+                return {"weight_version": self.weight_version}
+            if route == "/update_weight_version":
+                self.weight_version = body["new_version"]
+            elif route == "/collective_rpc":
                 self.take(load_file(Path(body["kwargs"]["weights_path"], "model.safetensors")))
             elif route == "/v1/load_lora_adapter":
                 self.models[body["lora_name"]] = PeftModel.from_pretrained(self._loaded(), body["lora_path"])
@@ -67,7 +75,9 @@ class StandIn:
         return AutoModelForCausalLM.from_pretrained(self.folder, **self._overrides)
 
     @torch.no_grad()
-    def _complete(self, model, prompt, max_tokens, seed, temperature, top_k, stop_token_ids, logit_bias=None, **_):
+    def _complete(self, model, prompt, max_tokens, seed, temperature, top_k, stop_token_ids, logit_bias=None, **more):
+        if len(more.get("stop", ())) > 4 or temperature > 2:
+            raise ValueError("vLLM takes at most 4 stop strings, and a temperature of at most 2")
         draws, tokens, logps = random.Random(seed), [], []
         while len(tokens) < max_tokens and not set(tokens) & set(stop_token_ids):
             logits = self.models[model](torch.tensor([prompt + tokens])).logits[0, -1] / (temperature or 1e-6)
@@ -96,10 +106,14 @@ class _Handler(BaseHTTPRequestHandler):
             status, reply = 200, self.server.stand_in.answer(self.path, body)
         except (ValueError, KeyError) as error:
             status, reply = 500, {"error": str(error)}
+        key = self.server.stand_in.api_key
+        if key and self.path.startswith("/v1") and self.headers["Authorization"] != f"Bearer {key}":
+            status, reply = 401, {"error": "Unauthorized"}
+        kind, text = self.server.stand_in.garbled.get(self.path, ("application/json", json.dumps(reply).encode()))
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
+        self.send_header("Content-Type", kind)
         self.end_headers()
-        self.wfile.write(json.dumps(reply).encode())
+        self.wfile.write(text)
 
     do_GET = do_POST
 

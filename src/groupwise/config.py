@@ -36,8 +36,15 @@ def _device(name: str, value: Any) -> str:
 
 
 def _url(name: str, value: Any) -> str:
-    """With or without the /v1 that clients of its OpenAI routes add."""
+    """Checks a server's address, with or without the /v1 that clients of its OpenAI routes add."""
     return address(name, value).without_suffix("/v1")
+
+
+def _variable(name: str, value: Any) -> str:
+    """Checks the name of an environment variable. The error never quotes it, since it may be the key itself."""
+    if not isinstance(value, str) or not value.isidentifier():
+        raise GroupwiseError(f"{name} must be the name of an environment variable, such as VLLM_API_KEY, not a key.")
+    return value
 
 
 def _policy_or_score(name: str, value: Any) -> str | float:
@@ -103,6 +110,7 @@ class TrainConfig(SamplingParams):
 
     vllm_server_base_url: str | None = option(None, optional(_url))  # None: the built-in sampler
     vllm_server_timeout: float = option(600.0, number(above=0, at_most=1e6))  # seconds for one request
+    vllm_api_key_env: str | None = option(None, optional(_variable))  # the variable that holds the key
     sampler_correction: bool = option(True, flag)
     max_staleness: int = option(0, whole(at_least=0))  # rollout batches that are sampled ahead
 
@@ -147,8 +155,10 @@ class TrainConfig(SamplingParams):
                 f"{self.steps} steps. Lower it."
             )
         if self.vllm_server_base_url is None:
-            of_a_server = ("vllm_server_timeout", "sampler_correction", "max_staleness")
+            of_a_server = ("vllm_server_timeout", "vllm_api_key_env", "sampler_correction", "max_staleness")
             self.refuse_changed(of_a_server, unless="vllm_server_base_url")
+        elif self.vllm_api_key_env and getattr(self.vllm_server_base_url, "headers", None):
+            raise GroupwiseError("vllm_server_base_url has a password and vllm_api_key_env names a key. Keep one.")
         if self.output_dir is None or not self.save_total_limit:
             of_checkpoints = ("save_steps", "metric_for_best_model", "greater_is_better")
             self.refuse_changed(of_checkpoints, unless="save_total_limit above 0" if self.output_dir else "output_dir")

@@ -1,5 +1,6 @@
 """What needs a server that can be watched or made to misbehave, so always the stand-in."""
 
+import re
 import threading
 from functools import partial
 from queue import Queue
@@ -12,11 +13,11 @@ from groupwise.engine.vllm import nccl
 from groupwise.engine.vllm.client import VllmClient
 from groupwise.learner.optimizer import Optimizer
 from groupwise.model.export import exported
-from tests.engine.test_vllm import LORA, drawn, served_trainer
+from tests.engine.test_vllm import LORA, assert_follows_the_updates, drawn, served_trainer
 from tests.processes import free_port
 from tests.runs import kept_steps, read_lines, stopped
 from tests.servers import saved, served_model
-from tests.tiny import tiny_trainer, weights
+from tests.tiny import rows, tiny_trainer, weights
 from tests.vllm_stand_in import StandIn
 
 
@@ -158,3 +159,73 @@ def test_lora_is_not_merged_into_a_servers_half_precision_weights(server):
     other.lm_head.weight.data *= 9
     with pytest.raises(GroupwiseError, match="another base model. Start it with the same one"):
         served_trainer(server.url, other, peft_config=LORA).train()
+
+
+def test_a_server_that_restarts_between_two_batches_gets_the_weights_again(server):
+    trainer = served_trainer(
+        server.url, steps=3, evaluate=rows(1), eval_steps=1, callbacks=[lambda _: server.restart()]
+    )
+    with pytest.warns(GroupwiseWarning, match="has restarted.*sent them again"):
+        assert_follows_the_updates(trainer.train())
+
+
+@pytest.mark.parametrize("max_staleness", [0, 1])
+def test_a_batch_from_a_server_that_restarted_meanwhile_is_never_trained_on(server, tmp_path, max_staleness):
+    server.before = lambda route, _: route == "/v1/completions" and completions(server) == 1 + 20 and server.restart()
+    make = partial(served_trainer, server.url, steps=4, max_staleness=max_staleness, output_dir=tmp_path / "run")
+    with pytest.raises(GroupwiseError, match="has restarted.*discarded"):
+        make().train()
+    assert kept_steps(tmp_path / "run")[-1] <= 2 and len(drawn(tmp_path / "run")) <= 4
+    assert len(make().train()) == 4
+
+
+@pytest.mark.parametrize("route", ["/v1/completions", "/weight_info", "/v1/models"])
+@pytest.mark.parametrize(
+    "reply",
+    [("text/html", b"<html>\xff</html>"), ("application/json", b'{"choices": [{"tok'), ("application/json", b"")],
+    ids=["html", "cut", "empty"],
+)
+def test_a_reply_that_is_not_whole_json(server, route, reply):
+    server.garbled[route] = reply
+    with pytest.raises(GroupwiseError, match=f"answered {route} with something that is not whole JSON"):
+        served_trainer(server.url).train()
+
+
+@pytest.mark.parametrize("reply", [b"{}", b"[]", b'{"choices": [{"token_ids": [7], "logprobs": null}]}'])
+def test_a_completion_of_another_shape(server, reply):
+    server.garbled["/v1/completions"] = "application/json", reply
+    with pytest.raises(GroupwiseError, match="returned no token ids with their log-probs"):
+        served_trainer(server.url).train()
+
+
+def test_more_stop_strings_than_vllm_takes(server):
+    trainer = served_trainer(
+        server.url, stop_strings=list("abcdefghijklmnopqrstuvwxyz"), stop_token_ids=(), group_size=8
+    )
+    texts = [rollout.text for group in trainer.sample() for rollout in group.rollouts]
+    assert any(text.endswith(tuple("efghijklmnopqrstuvwxyz")) for text in texts)
+    assert not any(re.search("[a-z].", text.replace("ab", "a"), re.DOTALL) for text in texts)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"temperature": 2.5}, {"temperature": 0.001}, {"evaluate": {"data": rows(1), "temperature": 3}}],
+    ids=str,
+)
+def test_a_temperature_that_vllm_would_refuse_or_change_is_refused_at_the_start(server, options):
+    with pytest.raises(GroupwiseError, match="temperature from 0.01 to 2"):
+        served_trainer(server.url, **options)
+
+
+def test_the_api_key_is_sent_and_never_written(server, tmp_path, monkeypatch):
+    server.api_key = "a-long-made-up-value"
+    with pytest.raises(GroupwiseError, match="did not accept our key.*vllm_api_key_env"):
+        served_trainer(server.url)
+    with pytest.raises(GroupwiseError, match="names is not set"):
+        served_trainer(server.url, vllm_api_key_env="MINE")
+    with pytest.raises(GroupwiseError, match="not a key") as refused:
+        served_trainer(server.url, vllm_api_key_env=server.api_key)
+    monkeypatch.setenv("MINE", server.api_key)
+    assert len(served_trainer(server.url, vllm_api_key_env="MINE", output_dir=tmp_path / "run").train()) == 2
+    files = [file.read_bytes() for file in (tmp_path / "run").rglob("*") if file.is_file()]
+    assert not any(server.api_key.encode() in text for text in (*files, str(refused.value).encode()))

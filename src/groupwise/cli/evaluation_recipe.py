@@ -16,7 +16,7 @@ _OF_THE_CONFIG = (
     *("prompt_column", "prompt_template", "system_prompt", "use_chat_template", "chat_template_kwargs"),
     *("processor_kwargs", "max_prompt_length", "check_rewards", "on_reward_error", "reward_timeout", "seed"),
     *("reward_workers", "reward_concurrency", "prompts_per_batch", "token_budget", "bf16", "torch_compile", "device"),
-    *("vllm_server_base_url", "vllm_server_timeout", "split_special_tokens"),
+    *("vllm_server_base_url", "vllm_server_timeout", "vllm_api_key_env", "split_special_tokens"),
 )
 _FLAGS = (*_NAMED, *KEYS, *_OF_THE_CONFIG, "reward_weights", "against", "json")
 

@@ -51,12 +51,12 @@ class Evaluation:
             raise unknown_name("success_reward", success_reward, names)
         self._success_reward = success_reward
         self._judged_by = _judged_by(task.scorer, success_reward, threshold)
-        self._samples, self._settings = whole(at_least=1)("samples", samples), config.sampling(**sampling)
+        self._samples, self.settings = whole(at_least=1)("samples", samples), config.sampling(**sampling)
         if vote is not None and not callable(vote):
             raise GroupwiseError(f"vote must be a function from a completion to its answer, not {vote!r:.60}.")
         if vote is not None and samples == 1:
             raise GroupwiseError("vote has no effect on one sample. Raise samples, or remove it.")
-        if samples > 1 and self._settings.temperature == 0:
+        if samples > 1 and self.settings.temperature == 0:
             warn(f"At temperature 0 a prompt's {samples} samples are alike, so pass@k is pass@1. Set temperature to 1.")
         self._vote = vote
         self._data = [replace(s, data=list(s.data)) if isinstance(s.data, Iterator) else s for s in sources_of(data)]
@@ -78,7 +78,7 @@ class Evaluation:
         """A digest that differs between two evaluations whose figures cannot be compared."""
         too_long: list[Prompt] = []
         prompts = chain(self._read().one_pass(too_long), too_long)
-        settings = {name: getattr(self._settings, name) for name in self._settings.names() if name != "episode_timeout"}
+        settings = {name: getattr(self.settings, name) for name in self.settings.names() if name != "episode_timeout"}
         rules = self._samples, self._threshold, self._judged_by, self._vote and name_of(self._vote), settings
         return digest([rules, [digest(contents_of(prompt, self._task.scorer.reads)) for prompt in prompts]])
 
@@ -132,7 +132,7 @@ class Evaluation:
         prompts = feed.one_pass(too_long)
         while part := list(islice(prompts, size)):
             seed = f"{worker.config.seed}/evaluation" + (f"+{number}" if numbered else f"+{done}" * bool(done))
-            yield worker.sample(part, self._samples, self._settings, seed, step)
+            yield worker.sample(part, self._samples, self.settings, seed, step)
             done, number = done + len(part), number + 1
         _warn_of_long_prompts(too_long)
 
@@ -144,7 +144,7 @@ class Evaluation:
         return outcomes
 
     def _read(self) -> Feed:
-        return self._task.feed(self._data, self._settings, False)
+        return self._task.feed(self._data, self.settings, False)
 
     def _names_of(self, prompts: Sequence[Prompt]) -> list[str]:
         """Returns a name for each row, which its copies share, unless an environment draws a task for each."""

@@ -56,6 +56,7 @@ class VllmBackend(_Backend):
     """Samples on a vLLM server, to which it first sends the weights."""
 
     weights: WeightSync
+    samples_ahead: bool = False
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
@@ -63,8 +64,10 @@ class VllmBackend(_Backend):
             yield
 
     def each(self, step: int, work: Callable[[Sampler], Result]) -> list[Result]:
-        self.weights.send(step)
-        return self.parallel.ranks.each(lambda: work(self.sampler(Event())))
+        self.weights.send(step, has_sampled_ahead=self.samples_ahead)
+        results = self.parallel.ranks.each(lambda: work(self.sampler(Event())))
+        self.weights.check_weights()
+        return results
 
     def sampler(self, cancelled: Event, *, in_pieces: bool = False) -> Sampler:
         """Returns a sampler on the server. `in_pieces` lets new weights arrive in the middle of a completion."""

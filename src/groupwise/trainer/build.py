@@ -1,5 +1,6 @@
 """`build`: wires a run, for Python, the command line and the TRL drop-in. The weights load after every check."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
@@ -9,12 +10,14 @@ from typing import Any
 import torch
 
 from groupwise.checkpoint.manager import CheckpointManager
-from groupwise.checkpoint.resume_checks import AnotherRun, skip_ahead
 from groupwise.checkpoint.state import Checkpointable
 from groupwise.config import TrainConfig
 from groupwise.data.feed import Feed
+from groupwise.engine.vllm.client import VllmClient
+from groupwise.engine.vllm.engine import check_sampling
 from groupwise.engine.vllm.server_info import ServerInfo, checked_server, rounding_gap
 from groupwise.engine.vllm.weight_sync import WeightSync
+from groupwise.errors import GroupwiseError
 from groupwise.evaluation.evaluation import Evaluation
 from groupwise.learner.learner import Learner
 from groupwise.learner.optimizer import Optimizer, checked_maker
@@ -33,6 +36,7 @@ from groupwise.runtime.device import pick_bf16, pick_device
 from groupwise.runtime.distributed import Ranks
 from groupwise.trainer import validate
 from groupwise.trainer.models import Models, loaded_models
+from groupwise.trainer.resume import resume, seek_the_checkpoint
 from groupwise.trainer.run import Run
 from groupwise.trainer.summary import describe, resolved_recipe
 from groupwise.types import Metrics
@@ -82,8 +86,10 @@ def build(
     server = _server(task.source, config)
     rows = _rows(task, data, conversations, objective, config, ranks)
     evaluation = Evaluation.scheduled(task, config, evaluate)
+    if server and evaluation:
+        check_sampling(evaluation.settings)
     held_out = {"checksum": evaluation.checksum, "after": 0} if checkpoints and evaluation else None
-    saved = checkpoints and _seek_the_checkpoint(checkpoints, rows)
+    saved = checkpoints and seek_the_checkpoint(checkpoints, rows)
 
     progress = Progress(config.steps, shown=config.progress and ranks.leads)
     shows_pictures = overrides.shows_pictures
@@ -105,7 +111,7 @@ def build(
     backend: BuiltinBackend | VllmBackend = BuiltinBackend(task, parallel, models.budget)
     if server is not None:
         weights = WeightSync(server, parallel, task.source.tokenizer, overrides.server_folder or config.output_dir)
-        backend = VllmBackend(task, parallel, weights)
+        backend = VllmBackend(task, parallel, weights, samples_ahead=config.max_staleness > 0)
     worker = overrides.worker(task, backend, ranks, config)
 
     run = Run(
@@ -127,7 +133,7 @@ def build(
     if config.progress:
         progress.say(describe(task, parallel.policy, rows, config, models.budget.tokens, ranks.size))
     if saved:
-        run.resume(saved)
+        resume(run, saved)
     return run
 
 
@@ -146,21 +152,15 @@ def _rows(
     return feed
 
 
-def _seek_the_checkpoint(checkpoints: CheckpointManager, rows: Feed | OfflineData | None) -> Mapping[str, Any] | None:
-    """Puts the data where the newest checkpoint stood, and returns that checkpoint's part "run"."""
-    if checkpoints.resumed is None:
-        return None
-    saved = checkpoints.resumed.read("run")
-    if rows is not None and (difference := skip_ahead(rows, checkpoints.resumed, saved)):
-        raise AnotherRun.in_folder(checkpoints.path, f"on other data: {difference}")
-    return saved
-
-
 def _server(source: ModelSource, config: TrainConfig) -> ServerInfo | None:
     if config.vllm_server_base_url is None:
         return None
+    check_sampling(config)
     longest = config.max_prompt_length and config.max_prompt_length + config.max_new_tokens
-    return checked_server(config.vllm_server_base_url, config.vllm_server_timeout, source, longest)
+    key = None
+    if config.vllm_api_key_env is not None and not (key := os.environ.get(config.vllm_api_key_env, "").strip()):
+        raise GroupwiseError("The variable that vllm_api_key_env names is not set. Put the server's API key in it.")
+    return checked_server(VllmClient(config.vllm_server_base_url, config.vllm_server_timeout, key), source, longest)
 
 
 def _largest_gap(policy: Policy, server: ServerInfo | None, config: TrainConfig) -> float | None:

@@ -4,14 +4,12 @@ Whatever is drawn from the data counts only once it is committed, together with 
 it. So after an error or a signal the run can be rewound and saved, and goes on as if it had not been interrupted.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 from groupwise.checkpoint.manager import CheckpointManager
-from groupwise.checkpoint.resume_checks import AnotherRun, optimizer_differences, weights_difference
 from groupwise.checkpoint.state import Checkpointable, Drawn, Pending, TrainState
 from groupwise.config import TrainConfig
 from groupwise.engine.sampling_params import SamplingParams
@@ -322,29 +320,6 @@ class Run:
     def restore(self, state: TrainState) -> None:
         self.state, self.drawn = state, state.drawn
 
-    def resume(self, saved: Mapping[str, Any]) -> None:
-        """Continues from the checkpoint that the manager found, whose part "run" is `saved`."""
-        assert self.checkpoints and self.checkpoints.resumed
-        checkpoint, parts, folder = self.checkpoints.resumed, self.checkpointable, self.checkpoints.path
-        if which := weights_difference(saved["start"], parts.start, partial(parts.has_weights_of, checkpoint)):
-            raise AnotherRun.in_folder(folder, which)
-        if other := optimizer_differences(checkpoint, saved, self.learner.optimizer):
-            raise AnotherRun.in_folder(folder, f"of another recipe: {'; '.join(other.values())}")
-        parts.start = saved["start"]  # this model may have been trained in place
-        if (checkpoint.path / "reference").is_dir():  # the run may have made it after it began
-            self.learner.required_reference()
-        state, changed = parts.restore(checkpoint, saved)
-        self.restore(state)
-        self.history = [each for each in self.checkpoints.history if each["step"] < state.step or not state.unlogged]
-        self.checkpoints.log_sizes = saved["log_sizes"]
-        line = f"Resuming {folder} after step {state.step} of {self.config.steps}."
-        line += " It has the objective that was assigned to the trainer." * bool(saved.get("objective"))
-        line += f" It matches an unbroken run only to rounding, since these changed: {', '.join(changed)}." * bool(
-            changed
-        )
-        self.progress.say([line])
-        self._compare_held_out(saved.get("held_out"))
-
     def is_whole_after(self, error: BaseException) -> bool:
         """Returns whether the run is in one piece, and every rank will take part in saving it."""
         hopeless = isinstance(error, Abandoned | Diverged | FolderTaken) or self.learner.half_updated
@@ -357,19 +332,6 @@ class Run:
             self.rewind()
             if self._save():
                 self.progress.say([f"Step {self.state.step} has a checkpoint. The same command continues from it."])
-
-    def _compare_held_out(self, saved: Mapping[str, Any] | None) -> None:
-        """Starts the choice of the best checkpoint again if the held-out data has changed."""
-        if saved is None or self.checkpoints is None:
-            return
-        if (ours := self.checkpointable.held_out) is None or ours["checksum"] == saved["checksum"]:
-            self.checkpointable.held_out = saved
-        else:
-            self.checkpointable.held_out = {**ours, "after": len(self.history)}
-            self.progress.say(
-                ["The held-out data or its settings have changed, so the best checkpoint is picked anew."]
-            )
-        self.checkpoints.best_after = self.checkpointable.held_out["after"]
 
     def _holding_the_folder(self) -> AbstractContextManager[None]:
         return self.checkpoints.holding() if self.checkpoints else nullcontext()

@@ -7,11 +7,17 @@ from contextlib import contextmanager
 from threading import Condition
 from typing import Any
 
-from groupwise.errors import GroupwiseError, optional_package
+from groupwise.errors import GroupwiseError, optional_package, quoted
 from groupwise.event_loop import on_our_own_loop
-from groupwise.redaction import Url, redacted
+from groupwise.redaction import Url, keep_secret, redacted
 
 _MAX_IN_FLIGHT = 512  # each has a socket, and a process may often open only 1,024 files
+_WITH_JSON = (
+    "/v1/completions",
+    "/v1/models",
+    "/server_info?config_format=json",
+    "/weight_info",
+)  # others may send text
 
 
 class ServerError(GroupwiseError):
@@ -21,8 +27,10 @@ class ServerError(GroupwiseError):
 class VllmClient:
     """An HTTP client for one vLLM server, which also tracks the version of the weights that the server has."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, timeout: float, api_key: str | None = None) -> None:
         self.url, self.timeout = Url(url), timeout
+        self._headers = self.url.headers if api_key is None else {"Authorization": f"Bearer {api_key}"}
+        keep_secret(api_key)
         self.target: Mapping[str, str] = {}  # the fields of a completion's body that select the weights
         self.version = 0  # how many optimizer steps those weights have had
         self._http = optional_package("aiohttp", "vllm")
@@ -74,9 +82,9 @@ class VllmClient:
         server, limit = f"The vLLM server at {self.url}", self._http.ClientTimeout(total=timeout)
         try:
             method = "GET" if body is None else "POST"
-            access = {"headers": self.url.headers, "params": self.url.query}
+            access = {"headers": self._headers, "params": self.url.query}
             async with self._http.request(method, self.url + route, json=body, timeout=limit, **access) as reply:
-                text = await reply.text()
+                text = await reply.text(errors="replace")
         except TimeoutError:
             raise ServerError(
                 f"{server} did not answer {route} within vllm_server_timeout={self.timeout:g} seconds. Restart it, or "
@@ -84,6 +92,11 @@ class VllmClient:
             ) from None
         except self._http.ClientError as error:  # not as the cause, since a traceback would show its URL's query
             raise ServerError(f"{server} cannot be reached ({error}). Start it, and run this again.") from None
+        if reply.status == 401:
+            raise ServerError(
+                f"{server} did not accept our key or password. Put its API key in an environment variable, and name "
+                "that in vllm_api_key_env."
+            )
         if reply.status == 404 and not route.startswith("/v1/completions"):
             raise ServerError(
                 f"{server} has no route {route}. Start it with scripts/serve_vllm.sh. ({redacted(text)[:200]})"
@@ -92,4 +105,12 @@ class VllmClient:
             raise ServerError(
                 f"{server} refused {route} with status {reply.status}; its log may say more. {redacted(text)[:400]}"
             )
-        return json.loads(text) if text and reply.content_type == "application/json" else None
+        try:
+            return json.loads(text) if reply.content_type == "application/json" or route in _WITH_JSON else None
+        except ValueError:
+            if not text and route not in _WITH_JSON:
+                return None
+            raise ServerError(
+                f"{server} answered {route} with something that is not whole JSON: {quoted(text)}. Check the address, "
+                "and any proxy in front of it."
+            ) from None

@@ -11,8 +11,21 @@ from typing import Any
 from groupwise.engine.request import Exchange, Request
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.engine.vllm.client import ServerError, VllmClient
+from groupwise.errors import GroupwiseError, quoted
 
 _POLL_SECONDS = 0.05  # between checks for tools' replies and for cancellation
+# vLLM refuses more than these. The rest only cost wasted tokens, since our own stop rule has the last word.
+_MOST_STOP_STRINGS, _MOST_STOP_TOKEN_IDS = 4, 128
+_LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 0.01, 2  # it silently raises a lower one, and refuses a higher one
+
+
+def check_sampling(settings: SamplingParams) -> None:
+    """Refuses settings that vLLM cannot sample with."""
+    if settings.temperature and not _LOWEST_TEMPERATURE <= settings.temperature <= _HIGHEST_TEMPERATURE:
+        raise GroupwiseError(
+            f"vLLM samples at a temperature from {_LOWEST_TEMPERATURE} to {_HIGHEST_TEMPERATURE}, not "
+            f"{settings.temperature:g}. Change it, or remove vllm_server_base_url to use the built-in sampler."
+        )
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,7 @@ class VllmEngine:
     cancelled: Event = field(default_factory=Event)
 
     def __call__(self, groups: Sequence[list[Request]], settings: SamplingParams, exchange: Exchange) -> None:
+        check_sampling(settings)
         requests = [request for group in groups for request in group]
         in_flight: dict[Request, tuple[Future, int]] = {}
         refused: defaultdict[Request, list[int]] = defaultdict(list)  # banned tokens that the server has drawn
@@ -59,8 +73,10 @@ class VllmEngine:
             "seed": request.random.getrandbits(62),
             **{name: getattr(settings, name) for name in ("temperature", "top_k", "top_p", "min_p")},
             "repetition_penalty": settings.repetition_penalty,
-            "stop_token_ids": sorted(request.stop.ids),
-            "stop": list(settings.stop_strings),
+            "presence_penalty": 0,
+            "frequency_penalty": 0,
+            "stop_token_ids": sorted(request.stop.ids)[:_MOST_STOP_TOKEN_IDS],
+            "stop": list(settings.stop_strings[:_MOST_STOP_STRINGS]),
             "ignore_eos": True,
             "skip_special_tokens": False,
             "logprobs": 0,
@@ -73,10 +89,17 @@ class VllmEngine:
 
         If the server stops sooner or draws a banned token, the request stays unfinished and gets another HTTP call.
         """
-        choice = reply["choices"][0]
-        if not choice.get("token_ids"):
-            raise ServerError(f"The vLLM server at {self.server.url} returned no token ids. Use vLLM 0.28 or later.")
-        for token, logp in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True):
+        try:
+            choice = reply["choices"][0]
+            drawn = list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+        except (LookupError, TypeError, ValueError):
+            drawn = []
+        if not drawn:
+            raise ServerError(
+                f"The vLLM server at {self.server.url} returned no token ids with their log-probs. Use vLLM 0.28 or "
+                f"later. It answered {quoted(reply)}."
+            )
+        for token, logp in drawn:
             if token in request.banned:
                 if token in refused:
                     raise ServerError(f"The vLLM server at {self.server.url} keeps drawing {token}, which has no text.")

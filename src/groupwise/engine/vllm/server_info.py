@@ -24,11 +24,11 @@ class ServerInfo:
     untied: bool  # it was started with tie_word_embeddings off, so its LM head is a separate weight
 
 
-def checked_server(url: str, timeout: float, source: ModelSource, longest: int | None) -> ServerInfo:
+def checked_server(http: VllmClient, source: ModelSource, longest: int | None) -> ServerInfo:
     """Reads the server's settings and checks them. `longest` is the most tokens in a prompt with its completion."""
     if source.processor:
         raise GroupwiseError("Pictures are not sent to vLLM. Remove vllm_server_base_url for a vision model.")
-    http = VllmClient(url, timeout)
+    url = http.url
     try:
         settings = http.call("/server_info?config_format=json")["vllm_config"]
         model, adapters = settings["model_config"], settings.get("lora_config") or {}

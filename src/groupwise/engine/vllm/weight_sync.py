@@ -59,6 +59,7 @@ class WeightSync:
                 """--model-loader-extra-config '{"enable_weights_track": false}'"""
             )
         self._sent: int | None = None
+        self._label: str | None = None  # that the server was given with our whole weights
         self._users = 0
         self._link: NcclLink | None = None
         self._adapters: list[Path] = []  # that the server has been given, the newest last
@@ -75,21 +76,26 @@ class WeightSync:
         finally:
             self._users -= 1
             if not self._users:
-                self._sent = None
+                self._sent = self._label = None
                 self._unload(keep=0)
 
-    def send(self, step: int) -> None:
+    def send(self, step: int, *, has_sampled_ahead: bool = False) -> None:
         """Sends the weights of optimizer step `step`, unless the server has them. Every rank must call it.
 
         The first send of each use also checks the server's log-probs against the model's.
         """
+        if not has_sampled_ahead and not self._has_our_weights():
+            warn(f"{self._replaced} It is sent them again.")
+            self._sent = self._link = None
         if self._sent == step:
             return
         ranks, first = self._parallel.ranks, self._sent is None
         with self.server.paused():
             ranks.each(lambda: None)  # until no rank has a completion in flight
+            if has_sampled_ahead:  # the new weights would hide that those before them were lost
+                self.check_weights()
             with self._parallel.unsharded_model(frozen_too=not self._as_adapter) as model:
-                self.server.target = ranks.lead(partial(self._deliver, model))
+                self.server.target, self._label = ranks.lead(partial(self._deliver, model))
             self.server.version = step
         if first and (gap := self._logprob_gap()) > _WRONG_BEYOND * rounding_gap(self._parallel.policy, self._about):
             apart = f"The vLLM server's log-probs are {gap:.2g} a token from the model's"
@@ -105,8 +111,30 @@ class WeightSync:
             return self.send(step)
         self._sent = step
 
-    def _deliver(self, model: Any) -> dict[str, str]:
-        """Sends the weights and resets the prefix cache. Returns the fields by which a completion selects them."""
+    def check_weights(self) -> None:
+        """Refuses what has been sampled since the last `send`, if the server has lost those weights since."""
+        if not self._has_our_weights():
+            raise ServerError(f"{self._replaced} The batch that it sampled is discarded. Run this again.")
+
+    def _has_our_weights(self) -> bool:
+        """An adapter needs no check: each request names it, and a server that has lost it refuses."""
+        if self._label is None:
+            return True
+        said = self._parallel.ranks.lead(partial(self.server.call, "/weight_info"))
+        return isinstance(said, dict) and said.get("weight_version") == self._label
+
+    @property
+    def _replaced(self) -> str:
+        return (
+            f"The vLLM server at {self.server.url} no longer has this run's weights: it has restarted, or another "
+            "trainer is using it."
+        )
+
+    def _deliver(self, model: Any) -> tuple[dict[str, str], str | None]:
+        """Sends the weights and resets the prefix cache.
+
+        Returns the fields by which a completion selects them, and for whole weights the label that the server keeps.
+        """
         try:
             name = self._send_adapter(model) if self._as_adapter else self._send_whole(model)
         except (OSError, SafetensorError) as error:
@@ -115,7 +143,10 @@ class WeightSync:
             ) from error
         self.server.call("/reset_prefix_cache", {})
         # The server keeps its prefix cache if any completion is still running. A new salt matches nothing in it.
-        return {"model": name, "cache_salt": uuid4().hex}
+        target, label = {"model": name, "cache_salt": uuid4().hex}, None
+        if not self._as_adapter:
+            self.server.call("/update_weight_version", {"new_version": (label := f"groupwise-{uuid4().hex}")})
+        return target, label
 
     def _send_adapter(self, model: Any) -> str:
         """Loads the adapter on the server, and returns its name.
