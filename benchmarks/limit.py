@@ -53,7 +53,7 @@ class Passes:
             return patch.object(owner, name, lambda *arguments: note(*arguments) or own(*arguments))
 
         with (
-            before(Head, "score", self._note_scores),
+            before(Head, "logprobs", self._note_scores),
             before(Head, "logits", lambda _, hidden: self._products.append(("head", len(hidden), False))),
             before(Backbone, "tree_attention", self._note_tree),
             before(ModelRunner, "advance", self._note_decoding),
