@@ -78,7 +78,7 @@ def a_checkpoint():
     trainer = tiny_trainer(output_dir="work", save_total_limit=1)
     run = trainer._run
     trainer.forward_backward(next_minibatch(trainer))
-    trainer.optim_step()
+    run.optim_step()
     parts = run.checkpointable.parts(run.state, {})
 
     def save():
