@@ -7,5 +7,5 @@ make .venv/.installed-dev
 [[ -d .venv-oldest ]] || .venv/bin/uv venv --quiet --python .venv/bin/python .venv-oldest
 mapfile -t oldest < <(sed -nE 's/^ *"(torch|transformers)>=([0-9.]+)",$/\1==\2/p' pyproject.toml)
 .venv/bin/uv pip install --quiet --python .venv-oldest/bin/python "${oldest[@]}" \
-    --editable '.[datasets,judge,math,peft,reasoning-gym,trl,vision,xlsx]' hypothesis pytest pytest-xdist torchrl torchvision trl
+    --editable '.[datasets,judge,math,peft,reasoning-gym,report,trl,vision,xlsx]' hypothesis pytest pytest-xdist torchrl torchvision trl
 make quick-tests PYTEST=.venv-oldest/bin/pytest

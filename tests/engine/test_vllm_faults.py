@@ -3,6 +3,7 @@
 import re
 import threading
 from functools import partial
+from itertools import count
 from queue import Queue
 
 import pytest
@@ -171,7 +172,8 @@ def test_a_server_that_restarts_between_two_batches_gets_the_weights_again(serve
 
 @pytest.mark.parametrize("max_staleness", [0, 1])
 def test_a_batch_from_a_server_that_restarted_meanwhile_is_never_trained_on(server, tmp_path, max_staleness):
-    server.before = lambda route, _: route == "/v1/completions" and completions(server) == 1 + 20 and server.restart()
+    asked = count()  # the trial, two batches of 8, and then half-way through the third
+    server.before = lambda route, _: route == "/v1/completions" and next(asked) == 20 and server.restart()
     make = partial(served_trainer, server.url, steps=4, max_staleness=max_staleness, output_dir=tmp_path / "run")
     with pytest.raises(GroupwiseError, match="has restarted.*discarded"):
         make().train()
