@@ -142,7 +142,7 @@ class TrlEpisode(Episode):
 
     @property
     def transcript(self) -> list[tuple[Message, Sequence[int], Sequence[int]]]:
-        """Each message, with the tokens before a turn of the model's and those of that turn."""
+        """The messages, each with the tokens before a turn of the model's and those of that turn."""
         tokens, spans = self.request.token_ids, (turn.span for turn in self._turns)
         lines: list[tuple[Message, Sequence[int], Sequence[int]]] = []
         for message in self._messages:

@@ -67,7 +67,7 @@ class CompletionTable:
     def __init__(
         self, said: Sequence[tuple[Any, Any]], scores: Scores, advantages: list[float], pictures: list[Any]
     ) -> None:
-        """`said` has each completion with its prompt, and `pictures` those of each prompt."""
+        """Builds the table. `said` has each completion with its prompt, and `pictures` those of each prompt."""
         self._pictures = pictures
         self._columns: dict[str, list[Any]] = plain(
             {"prompt": [prompt for prompt, _ in said], "completion": [completion for _, completion in said]}
