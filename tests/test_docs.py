@@ -22,7 +22,7 @@ from tests.chats import chat, chat_tokenizer, chat_trainer
 from tests.runs import read_lines
 from tests.servers import saved, served_model, serving
 from tests.shared import ROOT
-from tests.tiny import SMOLLM, Echo, rows, tiny_model, tiny_tokenizer, tiny_trainer
+from tests.tiny import ID, SMOLLM, Echo, rows, tiny_model, tiny_tokenizer, tiny_trainer
 from tests.tiny_vision import tiny_vision_model
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -56,7 +56,13 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.real_model
-def test_the_readme(tmp_path):
+@pytest.mark.parametrize("model", TINY_AND_REAL)
+def test_the_readme(tmp_path, model):
+    if model == "tiny":  # it writes only digits, so that some of its answers are right
+        tiny = tiny_model("phi")
+        tiny.lm_head.weight.data *= 0.1
+        tiny.lm_head.bias.data[[ID[digit] for digit in "0123456789"]] = 9
+        stand_in(SMOLLM, tiny, tiny_tokenizer())
     assert [step["grad_norm"] > 0 for step in run_examples("README.md")["history"]] == [True] * 4
     assert (tmp_path / "model/model.safetensors").exists()
 

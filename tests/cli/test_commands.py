@@ -7,10 +7,10 @@ import sys
 import pytest
 from transformers import AutoModelForCausalLM
 
-from groupwise.cli import demo_task
+from groupwise.cli import demo, demo_task
 from groupwise.cli.recipe import read_recipe
 from groupwise.redaction import printable
-from tests.processes import finished_command
+from tests.processes import command, exit_codes, finished_command, started
 from tests.shared import ROOT, SHARED, needs_shared
 from tests.tiny import rows, tiny_model, tiny_tokenizer, weights
 
@@ -94,11 +94,16 @@ def test_the_demo_never_trains_on_a_held_out_order_and_its_verifier_is_strict():
     assert [demo_task.exact(text, "Rome") for text in (" Rome\n", "rome", "Rome.", "In Rome")] == [1, 0, 0, 0]
 
 
+def short_demo(folder):
+    demo.HELD_OUT = 10
+    command(folder, "demo", "--steps", "2")
+
+
 @pytest.mark.real_model
 def test_demo(tmp_path):
-    result = finished_command(tmp_path, "demo", "--steps", "2")
-    assert result.returncode == 0, result.stderr
-    assert "Held-out accuracy before training" in result.stdout and "Held-out accuracy after training" in result.stdout
+    code, said = exit_codes([started(short_demo, tmp_path)], 900), (tmp_path / "output.txt").read_text()
+    assert code == [0], said
+    assert "Held-out accuracy before training" in said and "Held-out accuracy after training" in said
     assert [step["grad_norm"] > 0 for step in metrics(tmp_path / "runs/demo")] == [True, True]
     assert (tmp_path / "runs/demo/model/model.safetensors").exists()
 

@@ -12,6 +12,7 @@ from groupwise import GroupwiseWarning, Objective, register_surrogate
 from groupwise.learner.forward import ForwardPasses
 from groupwise.objective.options import AGGREGATIONS
 from tests.objective.steps import ALL_PRESETS
+from tests.tiers import cases
 from tests.tiny import alone, tiny_model, tiny_trainer, vowels, weights
 
 # With an epsilon this large, AdamW's step follows the gradient's size, and so shows a stray factor.
@@ -109,7 +110,9 @@ OPTIONS = [
 
 
 @pytest.mark.parametrize(("options", "skips"), OPTIONS, ids=str)
-@pytest.mark.parametrize(("kind", "token_budget"), [("gpt2", 1000), ("gpt2", 20), ("bloom", 40)])
+@pytest.mark.parametrize(
+    ("kind", "token_budget"), [pytest.param("gpt2", 1000, marks=pytest.mark.slow), ("gpt2", 20), ("bloom", 40)]
+)
 def test_every_option_on_every_path(tmp_path, options, skips, kind, token_budget):
     objective = Objective.preset("grpo", **options)
     history = check(tmp_path, objective, kind, token_budget=token_budget, steps_per_generation=2)
@@ -127,7 +130,7 @@ def test_rounding_does_not_part_tokens_of_one_context_at_the_entropy_cut(tmp_pat
     check(tmp_path, Objective(top_entropy_quantile=0.4), token_budget=1, max_new_tokens=2, group_size=8, steps=2)
 
 
-@pytest.mark.parametrize("token_budget", [20, 1000])
+@pytest.mark.parametrize("token_budget", cases([20, 1000], quick=[20]))
 @pytest.mark.parametrize(
     ("options", "skips"),
     [
@@ -158,7 +161,7 @@ def test_nothing_is_skipped_under_a_users_surrogate(tmp_path, own_registries):
 
 
 @pytest.mark.parametrize("aggregation", AGGREGATIONS)
-@pytest.mark.parametrize("token_budget", [1, 25, 1000])
+@pytest.mark.parametrize("token_budget", cases([1, 25, 1000], quick=[1, 1000]))
 def test_the_token_budget_changes_nothing(tmp_path, aggregation, token_budget):
     objective = Objective(aggregation=aggregation, beta=0.1)
     check(

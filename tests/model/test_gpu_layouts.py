@@ -20,6 +20,7 @@ from groupwise.model.prefix_tree import PrefixTree
 from tests.engine import test_sampler as sampling
 from tests.model import test_scoring as scoring
 from tests.model.test_prefix_tree import long_sequences, paths_in_view
+from tests.tiers import cases
 from tests.tiny import EOS, ON_THE_TREE, tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -160,7 +161,7 @@ def test_a_step_waits_for_the_device_once(monkeypatch):
     assert sum(reads) == 6
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", cases([False, True], quick=[True]))
 def test_the_start_up_check_passes_both(unfused_flex, traced_graphs, bf16):
     wanted = [Speedup.FLEX, Speedup.GRAPHS]
     policy, failures = with_speedups(replace(choose_policy(tiny_model()), bf16=bf16), wanted, 512)
@@ -168,7 +169,7 @@ def test_the_start_up_check_passes_both(unfused_flex, traced_graphs, bf16):
     assert unfused_flex and traced_graphs["replayed"]
 
 
-@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("bf16", cases([False, True], quick=[True]))
 def test_the_start_up_check_catches_a_mask_that_lets_branches_see_each_other(unfused_flex, monkeypatch, bf16):
     def causal(tree, *rest):
         return right(replace(tree, ends=torch.full_like(tree.ends, len(tree))), *rest)

@@ -13,6 +13,7 @@ from groupwise.model.backbone import Speedup
 from groupwise.model.policy import PlainPolicy, TreePolicy
 from tests.learner.test_update import check
 from tests.objective.steps import ALL_PRESETS
+from tests.tiers import cases
 from tests.tiny import alone, answers, tiny_model, tiny_tokenizer, tiny_trainer, weights
 
 LORA = {"r": 4, "target_modules": "all-linear", "lora_dropout": 0.1}
@@ -41,7 +42,7 @@ def base(tmp_path):
     return tmp_path / "base"
 
 
-@pytest.mark.parametrize("name", ALL_PRESETS)
+@pytest.mark.parametrize("name", cases(ALL_PRESETS, quick=["dapo", "gspo"]))
 def test_every_preset_updates_an_adapter_as_the_plain_loop_does(tmp_path, name):
     model = adapted(tiny_model("gpt2"), fan_in_fan_out=True)
     check(tmp_path, Objective.preset(name, beta=0.1), model, token_budget=30, steps=3)
@@ -123,10 +124,11 @@ def four_bit(folder):
 
 
 @pytest.mark.parametrize("load", [lambda folder: tiny_model().bfloat16(), four_bit], ids=["bfloat16", "4-bit"])
-def test_exports_leave_the_base_as_it_was(base, tmp_path, load):
+@pytest.mark.parametrize("exports", cases([3, 100], quick=[3]))
+def test_exports_leave_the_base_as_it_was(base, tmp_path, load, exports):
     trainer = tiny_trainer(adapted(load(base)))
     before = parameters(trainer.model, trained=False)
-    for _ in range(100):
+    for _ in range(exports):
         trainer.save(tmp_path / "merged", merge=True)
     after = parameters(trainer.model, trained=False)
     assert all(torch.equal(after[name], value) for name, value in before.items())

@@ -14,6 +14,7 @@ from groupwise.model.policy import TreePolicy
 from groupwise.trainer.loop import next_batch
 from tests.learner.test_update import SETTINGS
 from tests.objective.steps import ALL_PRESETS
+from tests.tiers import cases
 from tests.tiny import Echo, tiny_model, tiny_trainer, vowels, weights
 from tests.tiny_vision import (
     FIRST,
@@ -63,7 +64,7 @@ def assert_trains_as_the_plain_loop(folder, kind, objective, **options):
     assert (weights(trainer.model) - start - change).norm() < 1e-3 * change.norm()
 
 
-@pytest.mark.parametrize("token_budget", [25, 1000])
+@pytest.mark.parametrize("token_budget", cases([25, 1000], quick=[25]))
 @pytest.mark.parametrize("kind", VISION)
 def test_pictures_follow_their_rows_into_every_pass(tmp_path, kind, token_budget):
     assert_trains_as_the_plain_loop(tmp_path, kind, Objective(beta=0.5), token_budget=token_budget)
@@ -75,7 +76,7 @@ def test_with_compiled_layers_and_no_checkpointing(tmp_path):
     assert_trains_as_the_plain_loop(tmp_path, "qwen2_5_vl", "grpo", torch_compile=True, gradient_checkpointing=False)
 
 
-@pytest.mark.parametrize("name", ALL_PRESETS)
+@pytest.mark.parametrize("name", cases(ALL_PRESETS, quick=["dapo", "gspo"]))
 def test_swapping_the_picture_changes_the_loss_under_every_preset(monkeypatch, name):
     def after_an_update(seed):
         """On the same completions. A first update's ratio is 1, whatever the picture."""

@@ -110,7 +110,13 @@ def alone(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("size", "names"), [(1, list(SCENARIOS)[:2]), (2, list(SCENARIOS)), (3, list(SCENARIOS))], ids=["1", "2", "3"]
+    ("size", "names"),
+    [
+        pytest.param(1, list(SCENARIOS)[:2], id="1"),
+        pytest.param(2, list(SCENARIOS), id="2"),
+        pytest.param(3, list(SCENARIOS)[:2], id="3"),
+        pytest.param(3, list(SCENARIOS)[2:], id="3, the rest", marks=pytest.mark.slow),
+    ],
 )
 def test_ranks_give_the_same_samples_metrics_and_update(tmp_path, alone, size, names):
     first, *others = on_ranks(size, play_all, tmp_path, names)
