@@ -135,6 +135,11 @@ class TrainConfig(SamplingParams):
                 raise GroupwiseError(f"{name} belongs to the objective: Objective.preset(..., {name}=...).")
         return super().__new__(cls, **given)
 
+    @property
+    def longest_sequence(self) -> int | None:
+        """The tokens in the longest prompt and completion together, or None if prompts have no limit."""
+        return self.max_prompt_length and self.max_prompt_length + self.max_new_tokens
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.temperature == 0:

@@ -33,8 +33,7 @@ def checked_source(
         raise GroupwiseError(f"ref_model {other.name!r} has another tokenizer. Use a model with the policy's own.")
     if source.processor and type(other.config) is not type(source.config):
         raise GroupwiseError(f"ref_model must read the policy's pictures. Use a {source.config.model_type} model.")
-    longest = config.max_prompt_length and config.max_prompt_length + config.max_new_tokens
-    needed = min(filter(None, (longest, source.context_length)), default=None)
+    needed = min(filter(None, (config.longest_sequence, source.context_length)), default=None)
     if other.context_length is not None and (needed is None or needed > other.context_length):
         raise GroupwiseError(
             f"ref_model reads only {other.context_length} tokens. Set max_prompt_length and max_new_tokens to fit that."

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from statistics import fmean
 
-from groupwise.types import Group
+from groupwise.types import Group, rollouts_of
 
 
 def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    rollouts = rollouts_of(groups)
     metrics = {"completions/clipped_ratio": fmean(rollout.truncated for rollout in rollouts)}
     for name, chosen in (("length", rollouts), ("terminated_length", [r for r in rollouts if not r.truncated])):
         lengths = [sum(stop - start for start, stop in rollout.written) for rollout in chosen] or [0]
@@ -20,7 +20,7 @@ def length_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def episode_metrics(groups: Sequence[Group], *, tools: bool) -> dict[str, float]:
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    rollouts = rollouts_of(groups)
     turns = [turn for rollout in rollouts for turn in rollout.turns]
     metrics = {"episodes/mean_turns": len(turns) / len(rollouts), "episodes/failed": sum(r.failed for r in rollouts)}
     metrics["episodes/oversized_replies"] = sum(rollout.oversized_reply is not None for rollout in rollouts)

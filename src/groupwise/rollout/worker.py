@@ -15,7 +15,7 @@ from groupwise.rollout.backends import BuiltinBackend, VllmBackend
 from groupwise.rollout.sampler import Sampler
 from groupwise.rollout.task import Task
 from groupwise.runtime.distributed import STUCK_SECONDS, Ranks
-from groupwise.types import Group, Prompt, Rollout, Scores
+from groupwise.types import Group, Prompt, Rollout, Scores, rollouts_of
 
 # By a prompt's place: the fields of it that an environment has changed, and its rollouts.
 Share = dict[int, tuple[dict[str, Any], Sequence[Rollout]]]
@@ -88,7 +88,7 @@ class RolloutWorker:
         row_places = [place for places, _ in shares for place in places for _ in groups[place].rollouts]
         in_order = sorted(range(len(row_places)), key=row_places.__getitem__)
         scores = replace(Scores.joined(parts).select(in_order, groups), weights=weights)
-        failures = scores.failed or any(rollout.failed for group in groups for rollout in group.rollouts)
+        failures = scores.failed or any(rollout.failed for rollout in rollouts_of(groups))
         if not failures and all(score is None for column in scores.by_reward.values() for score in column):
             warn(
                 f"{', '.join(scores.by_reward)} returned None for every completion, so there is no reward to learn "

@@ -156,11 +156,11 @@ def _server(source: ModelSource, config: TrainConfig) -> ServerInfo | None:
     if config.vllm_server_base_url is None:
         return None
     check_sampling(config)
-    longest = config.max_prompt_length and config.max_prompt_length + config.max_new_tokens
     key = None
     if config.vllm_api_key_env is not None and not (key := os.environ.get(config.vllm_api_key_env, "").strip()):
         raise GroupwiseError("The variable that vllm_api_key_env names is not set. Put the server's API key in it.")
-    return checked_server(VllmClient(config.vllm_server_base_url, config.vllm_server_timeout, key), source, longest)
+    client = VllmClient(config.vllm_server_base_url, config.vllm_server_timeout, key)
+    return checked_server(client, source, config.longest_sequence)
 
 
 def _largest_gap(policy: Policy, server: ServerInfo | None, config: TrainConfig) -> float | None:
