@@ -1,6 +1,6 @@
 """Multi-turn episodes, in which tools and an environment reply to the policy's turns.
 
-`EpisodeConfig` holds what a run's episodes share, and `Episode` drives one of them.
+`EpisodeConfig` holds what a run's episodes share, and `EpisodeRunner` drives one of them.
 """
 
 import math
@@ -52,7 +52,9 @@ class EpisodeConfig:
     environment: Callable[[], Any] | None
     most_episodes: int  # open at a time
     context_length: int | None
-    episode: Callable[..., "Episode"] | None = None  # in place of Episode, called in the order of the rollouts
+    episode: Callable[..., "EpisodeRunner"] | None = (
+        None  # in place of EpisodeRunner, called in the order of the rollouts
+    )
     on_error: str | float = "stop"  # when the environment's step raises: as on_reward_error
     warned: set[str] = field(default_factory=set)  # the sources of oversized replies that have had their warning
 
@@ -68,7 +70,7 @@ class Reply:
     tool_outcomes: tuple[ToolOutcome, ...] = ()
 
 
-class Episode:
+class EpisodeRunner:
     """One request's multi-turn episode, with its own instance of the environment.
 
     Users' code runs on the episode's own thread. Everything else here runs on the sampler's.
@@ -77,9 +79,9 @@ class Episode:
     _worker_class = Worker
 
     def __init__(
-        self, agent: EpisodeConfig, request: Request, settings: SamplingParams, stop_ids: Collection[int]
+        self, config: EpisodeConfig, request: Request, settings: SamplingParams, stop_ids: Collection[int]
     ) -> None:
-        self._agent, self.request, self._settings, self._stop_ids = agent, request, settings, stop_ids
+        self._config, self.request, self._settings, self._stop_ids = config, request, settings, stop_ids
         self._worker = self._worker_class()
         self._environment: Environment | None = None
         self._turns: list[Turn] = []
@@ -94,9 +96,9 @@ class Episode:
         """Starts creating and resetting the environment on the episode's thread, without waiting."""
 
         def job() -> str | None:
-            if self._agent.environment is None:
+            if self._config.environment is None:
                 return None
-            self._environment = Environment(self._agent.environment, self._worker)
+            self._environment = Environment(self._config.environment, self._worker)
             return self._environment.reset(self.request.prompt, seed)
 
         self._submit(job)
@@ -118,8 +120,8 @@ class Episode:
             raise GroupwiseError(f"Starting the environment for {source} raised {described(error)}.").caused_by(
                 "environment"
             ) from error
-        self.request.prompt = prompt = self._agent.dialogue.opened(self.request.prompt, self.pending.result())
-        context = self._agent.context_length
+        self.request.prompt = prompt = self._config.dialogue.opened(self.request.prompt, self.pending.result())
+        context = self._config.context_length
         if context is not None and len(prompt.token_ids) + self._settings.max_new_tokens > context:
             raise GroupwiseError(
                 f"With the environment's first observation, {source} has {len(prompt.token_ids)} tokens, which with "
@@ -131,7 +133,7 @@ class Episode:
         request, start = self.request, self.request.turn_start
         tokens, before = request.token_ids[start:], [*request.prompt.token_ids, *request.token_ids[:start]]
         text = request.stop.text(tokens)
-        message, malformed = self._agent.dialogue.read(request.prompt, before, tokens, text)
+        message, malformed = self._config.dialogue.read(request.prompt, before, tokens, text)
         calls = message.get("tool_calls", ())
         self._messages.append(message)
         span = (start, len(request.token_ids))
@@ -150,7 +152,7 @@ class Episode:
             return self._end("timeout")
         if isinstance(error := self.pending.exception(), ProtocolError):
             raise error
-        if error is not None and self._agent.on_error == "stop":  # left unscored, a bad move would cost nothing
+        if error is not None and self._config.on_error == "stop":  # left unscored, a bad move would cost nothing
             raise GroupwiseError(
                 f"The environment's step raised {described(error)}. It must answer any text that a model can write. "
                 "To go on, set on_reward_error to the reward that such a move gets, or to 'unscored'."
@@ -166,7 +168,7 @@ class Episode:
         if reply.done or len(self._turns) == self._settings.max_turns:
             self._messages += reply.messages
             return self._end(request.finish_reason if reply.done or request.finish_reason == "length" else "turns")
-        most, dialogue = self._settings.max_new_tokens, self._agent.dialogue
+        most, dialogue = self._settings.max_new_tokens, self._config.dialogue
         between = dialogue.between(request.prompt, turn, request.token_ids[-1], reply.messages, self._stop_ids, most)
         if between is None:
             self._turns[-1] = replace(self._turns[-1], oversized_reply=_oversized(reply.messages))
@@ -201,7 +203,7 @@ class Episode:
         reply = Reply()
         for call in calls:
             name = call["function"]["name"]
-            result = self._agent.toolbox.run(name, call["function"]["arguments"], self._worker)
+            result = self._config.toolbox.run(name, call["function"]["arguments"], self._worker)
             reply.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result.text})
             reply.tool_failures += result.failed
             reply.tool_outcomes += result.outcomes
@@ -225,8 +227,8 @@ class Episode:
 
     def _end(self, reason: FinishReason | None) -> None:
         self._worker.cancel()
-        if self.trouble and self._environment is not None and not isinstance(self._agent.on_error, str):
-            self._turns[-1] = replace(self._turns[-1], reward=self._agent.on_error)
+        if self.trouble and self._environment is not None and not isinstance(self._config.on_error, str):
+            self._turns[-1] = replace(self._turns[-1], reward=self._config.on_error)
         self.request.finish_reason, self.over = reason, True
 
 

@@ -10,7 +10,7 @@ from time import monotonic
 from groupwise.calling import described
 from groupwise.engine.request import Request
 from groupwise.engine.sampling_params import SamplingParams
-from groupwise.envs.episode import Episode, EpisodeConfig, grouped
+from groupwise.envs.episode import EpisodeConfig, EpisodeRunner, grouped
 from groupwise.errors import warn
 from groupwise.types import Group, Prompt, Rollout
 
@@ -22,14 +22,14 @@ _CLOSING_SECONDS = 10
 
 
 class Episodes:
-    """The episodes of some groups of requests, for the sampler. At most `agent.most_episodes` are open at a time.
+    """The episodes of some groups of requests, for the sampler. At most `config.most_episodes` are open at a time.
 
     `seeds` has one for each group's environments. `on_finished` gets each episode as it ends.
     """
 
     def __init__(
         self,
-        agent: EpisodeConfig,
+        config: EpisodeConfig,
         groups: Sequence[list[Request]],
         seeds: Sequence[int],
         settings: SamplingParams,
@@ -37,19 +37,19 @@ class Episodes:
         version: int,
         on_finished: Callable[[Prompt, Rollout], None] | None = None,
     ) -> None:
-        self._agent, self._settings, self._stop_ids, self._version = agent, settings, stop_ids, version
+        self._config, self._settings, self._stop_ids, self._version = config, settings, stop_ids, version
         self._groups, self._rows, self._on_finished = groups, [each[0].prompt for each in groups], on_finished
         self._unopened = deque(zip(groups, seeds, strict=True))
-        self._episodes: dict[Request, Episode] = {}
-        self._open: set[Episode] = set()
-        self._resetting: list[list[Episode]] = []
-        self._waiting: set[Episode] = set()  # for a reply
+        self._episodes: dict[Request, EpisodeRunner] = {}
+        self._open: set[EpisodeRunner] = set()
+        self._resetting: list[list[EpisodeRunner]] = []
+        self._waiting: set[EpisodeRunner] = set()  # for a reply
         self._closing: dict[Future, float] = {}  # with their deadlines
         self._submitted: list[Future] = []  # since `ready` was last called
-        self._arrived: SimpleQueue[Episode | None] = SimpleQueue()
+        self._arrived: SimpleQueue[EpisodeRunner | None] = SimpleQueue()
         self._has_one_prompt: set[Request] = set()  # for its whole group, so that its rollout is final
         self._patience, self._looked_at = _PATIENCE_SECONDS, monotonic()
-        self.rows_at_a_time = min(sum(map(len, groups)), max(agent.most_episodes, len(groups[0])))
+        self.rows_at_a_time = min(sum(map(len, groups)), max(config.most_episodes, len(groups[0])))
 
     @property
     def is_done(self) -> bool:
@@ -93,9 +93,9 @@ class Episodes:
 
     def groups(self) -> list[Group]:
         """Returns the finished episodes as groups of rollouts, and warns of failures and oversized replies."""
-        agent = self._agent
+        config = self._config
         if troubles := [episode.trouble for episode in self._episodes.values() if episode.trouble]:
-            is_scored = agent.environment is not None and not isinstance(agent.on_error, str)
+            is_scored = config.environment is not None and not isinstance(config.on_error, str)
             fate = "get on_reward_error for that move" if is_scored else "are left unscored"
             warn(f"An episode {troubles[0]}. Such episodes {fate}, and episodes/failed counts them.", on_any_rank=True)
         groups = []
@@ -103,7 +103,7 @@ class Episodes:
             rollouts = [self._episodes[request].rollout(self._version) for request in requests]
             groups.append(grouped(row, [request.prompt for request in requests], rollouts))
         if oversized := [each.oversized_reply for g in groups for each in g.rollouts if each.oversized_reply]:
-            _warn_once(agent.warned, oversized[0])
+            _warn_once(config.warned, oversized[0])
         return groups
 
     def close(self) -> None:
@@ -119,13 +119,13 @@ class Episodes:
             self._forget_the_closed()
         while self._unopened:
             requests, seed = self._unopened[0]
-            if (count := len(self._open) + len(self._closing)) and count + len(requests) > self._agent.most_episodes:
+            if (count := len(self._open) + len(self._closing)) and count + len(requests) > self._config.most_episodes:
                 return
             self._unopened.popleft()
             self._resetting.append([])
             for request in requests:
-                make = self._agent.episode or Episode
-                self._episodes[request] = episode = make(self._agent, request, self._settings, self._stop_ids)
+                make = self._config.episode or EpisodeRunner
+                self._episodes[request] = episode = make(self._config, request, self._settings, self._stop_ids)
                 self._open.add(episode)
                 self._resetting[-1].append(episode)
                 episode.reset(seed)
@@ -144,16 +144,16 @@ class Episodes:
                     self._has_one_prompt.update(requests)
         return started
 
-    def _watch(self, episode: Episode) -> None:
+    def _watch(self, episode: EpisodeRunner) -> None:
         self._submitted.append(episode.pending)
         episode.pending.add_done_callback(lambda _: self._arrived.put(episode))
 
-    def _end(self, episode: Episode) -> None:
+    def _end(self, episode: EpisodeRunner) -> None:
         self._close(episode)
         if self._on_finished and episode.request in self._has_one_prompt:
             self._on_finished(episode.request.prompt, episode.rollout(self._version))
 
-    def _close(self, episode: Episode) -> None:
+    def _close(self, episode: EpisodeRunner) -> None:
         self._open.remove(episode)
         if (closing := episode.close()) is not None:
             self._closing[closing] = monotonic() + _CLOSING_SECONDS

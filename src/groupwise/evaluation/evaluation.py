@@ -161,8 +161,8 @@ class Evaluation:
 
     def _names_of(self, prompts: Sequence[Prompt]) -> list[str]:
         """Returns a name for each row, which its copies share, unless an environment draws a task for each."""
-        scorer, agent = self._task.scorer, self._task.agent
-        seeded = agent is not None and agent.environment is not None and may_read_seed(agent.environment)
+        scorer, episodes = self._task.scorer, self._task.episodes
+        seeded = episodes is not None and episodes.environment is not None and may_read_seed(episodes.environment)
 
         def matters(column: str) -> bool:
             return scorer.reads(column) and (scorer.names_column(column) or str(column).lower() not in _ROW_IDS)

@@ -55,11 +55,11 @@ _A_MONTH = 30 * 86_400
 def fingerprints(task: Task) -> dict[str, str]:
     """Returns a fingerprint for each part of the task, under a name such as "reward correct" or "environment"."""
     parts: dict[str, Any] = {f"reward {name}": [each.function] for name, each in task.scorer.rewards.items()}
-    if (agent := task.agent) is not None:
-        tools = zip(agent.toolbox.functions.items(), agent.toolbox.schemas, strict=True)
+    if (episodes := task.episodes) is not None:
+        tools = zip(episodes.toolbox.functions.items(), episodes.toolbox.schemas, strict=True)
         # The model reads a tool's docstring and type hints in its schema.
         parts |= {f"tool {name}": [function, digest(schema)] for (name, function), schema in tools}
-        parts |= {"environment": [agent.environment]} if agent.environment else {}
+        parts |= {"environment": [episodes.environment]} if episodes.environment else {}
     return _fingerprints(parts)
 
 

@@ -43,8 +43,8 @@ def input_records(
             records[role] = _weights_record(other) | {"checksum": start[role]}
         elif other is not None:  # a server, of which only its model's name is known
             records[role] = {"name": other.name, "revision": None, "checksum": start[role]}
-    if task.agent is not None and task.agent.toolbox.names:
-        records["tools"], chat = task.agent.toolbox.schemas, task.encode.chat
+    if task.episodes is not None and task.episodes.toolbox.names:
+        records["tools"], chat = task.episodes.toolbox.schemas, task.encode.chat
         if not chat.lists_tools:
             (message,) = chat.with_tools_as_text([{"role": "system", "content": ""}], chat.tools)
             records["tools_as_text"] = message["content"].strip()

@@ -59,9 +59,9 @@ class RecipeWriter:
         for key in ("data", "conversations"):
             recipe[key] = None if given[key] is None else self._data(key, given[key], self._inputs["data"])
         recipe["rewards"] = [self._function("reward", each.function) for each in task.scorer.rewards.values()]
-        if (agent := task.agent) is not None:
-            recipe["tools"] = [self._function("tool", each) for each in agent.toolbox.functions.values()]
-            recipe["environment"] = agent.environment and self._function("environment", agent.environment)
+        if (episodes := task.episodes) is not None:
+            recipe["tools"] = [self._function("tool", each) for each in episodes.toolbox.functions.values()]
+            recipe["environment"] = episodes.environment and self._function("environment", episodes.environment)
         recipe["optimizer"] = given["optimizer"] and self._function("optimizer", given["optimizer"])
         recipe["evaluate"] = self._evaluation(given["evaluate"])
         recipe["objective"] = self._objective(objective, config)

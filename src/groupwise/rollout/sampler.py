@@ -92,7 +92,7 @@ class Sampler:
     engine: OpenEngine
     tokenizer: PreTrainedTokenizerBase
     tokens: TokenRules
-    agent: EpisodeConfig | None = None  # makes each rollout an episode
+    episodes: EpisodeConfig | None = None  # makes each rollout an episode
     guides: Guides | None = None  # needed for a constraint or a thinking budget
 
     def job(
@@ -109,7 +109,7 @@ class Sampler:
 
         `rows` are the prompts' places in their batch, if they are only a rank's share of it.
         """
-        tokens, is_an_episode = self.tokens, self.agent is not None
+        tokens, is_an_episode = self.tokens, self.episodes is not None
         plain, chat = (StopRule(settings, ids, self.tokenizer) for ids in (tokens.stop, tokens.stop_in_a_chat))
         stops = [chat if prompt.messages or is_an_episode else plain for prompt in prompts]
         names = [f"{seed}/{row}" for row in rows or range(len(prompts))]
@@ -124,10 +124,10 @@ class Sampler:
             ]
             for name, prompt, stop, guide in zip(names, prompts, stops, guided, strict=True)
         ]
-        if self.agent is None or not groups:
+        if self.episodes is None or not groups:
             return Job(Completions(groups, policy_version, on_finished), settings, {})
         seeds = [Random(f"{name}/environment").getrandbits(31) for name in names]
-        episodes = Episodes(self.agent, groups, seeds, settings, tokens.stop_in_a_chat, policy_version, on_finished)
+        episodes = Episodes(self.episodes, groups, seeds, settings, tokens.stop_in_a_chat, policy_version, on_finished)
         return Job(episodes, settings, {})
 
     def finish(self, job: Job, ahead: Sequence[Job] = ()) -> list[Group]:

@@ -55,11 +55,11 @@ class Task:
             is_read=lambda column: scorer.names_column(column) or reset_takes_column(environment, column),
             split_special_tokens=config.split_special_tokens,
         )
-        self.agent = None
+        self.episodes = None
         if episodic:
             self.encode.chat.render("An episode", [{"role": "user", "content": _TRIAL_TEXT}])
             most_episodes = config.prompts_per_batch * config.group_size
-            self.agent = EpisodeConfig(
+            self.episodes = EpisodeConfig(
                 ChatDialogue(self.encode.chat, self.encode.image_encoder),
                 toolbox,
                 environment,
@@ -84,11 +84,11 @@ class Task:
         """Checks the sampling settings against the model, and returns how many tokens they leave for a prompt."""
         if unknown := [token for token in settings.stop_token_ids if token >= self.vocabulary]:
             raise GroupwiseError(f"stop_token_ids has {unknown[0]}, but the model's ids end at {self.vocabulary - 1}.")
-        if self.agent is None:
+        if self.episodes is None:
             settings.refuse_changed(
                 ("max_turns", "max_turn_tokens", "episode_timeout"), unless="tools or an environment"
             )
-        elif settings.constraint and self.agent.toolbox.names:
+        elif settings.constraint and self.episodes.toolbox.names:
             raise GroupwiseError("A constraint applies to every turn, so no tool could be called. Keep one of them.")
         limit = self._config.max_prompt_length
         if (context := self.source.context_length) is not None:
@@ -135,9 +135,9 @@ class Task:
         config, tokenizer = self._config, self.source.tokenizer
         token_ids = tuple(tokenizer.encode(_TRIAL_TEXT, add_special_tokens=False))
         rollout = Rollout(token_ids, (0.0,) * len(token_ids), _TRIAL_TEXT, "stop", policy_version=0)
-        if self.agent is not None:
+        if self.episodes is not None:
             request = Request(prompt, Random(0), StopRule(config, set(), tokenizer))
-            with closing(Episodes(self.agent, [[request]], [config.seed], config, (), 0)) as episodes:
+            with closing(Episodes(self.episodes, [[request]], [config.seed], config, (), 0)) as episodes:
                 while not episodes.ready(seconds=0.05):
                     pass
             prompt, rollout = (

@@ -123,12 +123,12 @@ class RolloutWorker:
 
     def metrics(self, scores: Scores, share: Share) -> dict[str, float]:
         """Returns the metrics of all ranks' lengths, sources, episodes and failed rewards, for the scored groups."""
-        groups, agent = scores.groups, self.task.agent
+        groups, episodes = scores.groups, self.task.episodes
         rollouts = share.joined(list(map(RolloutCounts.of, rollouts_of(groups))))
         metrics = length_metrics(rollouts)
         metrics |= rewards_by_source((group.prompt for group in groups for _ in group.rollouts), scores.totals, share)
-        if agent is not None:
-            metrics |= episode_metrics(rollouts, tools=bool(agent.toolbox.names))
+        if episodes is not None:
+            metrics |= episode_metrics(rollouts, tools=bool(episodes.toolbox.names))
         return metrics | ({"rewards/failed": scores.failed} if self.config.on_reward_error != "stop" else {})
 
 

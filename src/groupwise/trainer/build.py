@@ -222,7 +222,7 @@ def _rows(
     """Opens and checks the training data, and tries the rewards on its first prompt."""
     if conversations is not None:
         return OfflineData(conversations, task, objective, config)
-    if data is None and (task.agent is None or task.agent.environment is None):
+    if data is None and (task.episodes is None or task.episodes.environment is None):
         task.longest_prompt(config)
         return None
     feed = task.feed(repeat({}) if data is None else data, config, config.shuffle_dataset)

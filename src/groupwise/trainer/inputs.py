@@ -28,7 +28,7 @@ def prompts_of(rows: Any, task: Task, params: SamplingParams, ranks: Ranks) -> t
     are_prompts = isinstance(rows, list | tuple) and all(isinstance(row, Prompt) for row in rows)
     counts = ranks.gather(len(rows) if are_prompts else None)
     if None not in counts and any(counts):
-        if task.agent is not None and task.agent.environment is not None:
+        if task.episodes is not None and task.episodes.environment is not None:
             raise GroupwiseError("These prompts hold their environment's first observation. Give sample the rows.")
         prompts, limit = [_checked_prompt(row, task) for row in rows], task.longest_prompt(params)
         too_long += (prompt for prompt in prompts if limit is not None and len(prompt.token_ids) > limit)

@@ -60,16 +60,16 @@ def describe(
         lines.append(f"Ranks: {ranks}, {'with sharded weights' if config.fsdp else 'each with all the weights'}")
     if not isinstance(data, OfflineData):
         lines.append(sampler_line(config, policy, limits))
-    if task.agent is not None and task.agent.toolbox.names:
+    if task.episodes is not None and task.episodes.toolbox.names:
         how = "the chat template's own format"
         if not task.encode.chat.writes_calls:
             how = "<tool_call> tags, since the chat template has none. The model may need a warm start to learn them"
-        lines.append(f"Tools: {', '.join(task.agent.toolbox.names)}, called in {how}")
+        lines.append(f"Tools: {', '.join(task.episodes.toolbox.names)}, called in {how}")
     if isinstance(data, Feed) and data.first.messages and data.first.messages[-1]["role"] == "assistant":
         lines.append(
             f"Note: {printable(data.first.source)} ends with the assistant's message, which the model continues."
         )
-    if isinstance(data, Feed) and not data.first.messages and not task.agent and task.source.tokenizer.chat_template:
+    if isinstance(data, Feed) and not data.first.messages and not task.episodes and task.source.tokenizer.chat_template:
         lines.append(
             "Note: text prompts go to this chat model as they are. use_chat_template makes them user messages."
         )
@@ -128,8 +128,11 @@ def resolved_recipe(
     extras["optimizer"] = optimizer and name_of(optimizer)
     if (adapter := task.source.peft_config) is not None:
         extras["peft_config"] = adapter_settings(adapter)
-    if (agent := task.agent) is not None:
-        extras |= {"tools": agent.toolbox.names, "environment": agent.environment and name_of(agent.environment)}
+    if (episodes := task.episodes) is not None:
+        extras |= {
+            "tools": episodes.toolbox.names,
+            "environment": episodes.environment and name_of(episodes.environment),
+        }
     recipe |= {key: value for key, value in extras.items() if value}
     settings = asdict(config) | {"vllm_args": flags_without_secrets(config.vllm_args)}
     return recipe | {"objective": objective.options, "config": settings}

@@ -12,7 +12,7 @@ from groupwise.compat.trl.rows import Encoder
 from groupwise.data.chat.dialogue import ChatDialogue
 from groupwise.data.prompts import PromptEncoder
 from groupwise.engine.request import Request
-from groupwise.envs.episode import Episode, EpisodeConfig, Reply
+from groupwise.envs.episode import EpisodeConfig, EpisodeRunner, Reply
 from groupwise.envs.tools import Toolbox, outcomes_of
 from groupwise.errors import GroupwiseError
 from groupwise.event_loop import Worker
@@ -82,7 +82,7 @@ class EpisodeSetup:
         dialogues = {name: ChatDialogue(encode.chat, encode.image_encoder) for name, encode in encoders.items()}
         return cls(environments, Encoder(encoders, optional=environments.given, unread=unread), dialogues, rounds)
 
-    def agent(self, most_episodes: int, context_length: int | None) -> EpisodeConfig:
+    def episode_config(self, most_episodes: int, context_length: int | None) -> EpisodeConfig:
         """Returns the episodes' settings. Each swaps in the dialogue and the tools of its own environment."""
         fullest = max(self.environments.toolboxes.values(), key=lambda toolbox: len(toolbox.names))
         return EpisodeConfig(next(iter(self.dialogues.values())), fullest, None, most_episodes, context_length)
@@ -120,14 +120,14 @@ class _ThisThread(Worker):
     def retire(self) -> None: ...
 
 
-class TrlEpisode(Episode):
+class TrlEpisode(EpisodeRunner):
     """An episode that goes on while the model calls tools, and ends with the first turn that calls none."""
 
     _worker_class = _ThisThread
 
-    def __init__(self, setup: EpisodeSetup, agent: EpisodeConfig, request: Request, *rest: Any) -> None:
+    def __init__(self, setup: EpisodeSetup, config: EpisodeConfig, request: Request, *rest: Any) -> None:
         dialogue = setup.dialogues[setup.encode.environment_of(request.prompt.source, request.prompt.columns)]
-        super().__init__(replace(agent, dialogue=dialogue), request, *rest)
+        super().__init__(replace(config, dialogue=dialogue), request, *rest)
         self._setup = setup
         self._lists: dict[int, tuple[Message, list]] = {}  # that tools returned, by the message that has them as text
 

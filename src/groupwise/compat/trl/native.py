@@ -75,7 +75,9 @@ class Native:
         self._setup = EpisodeSetup.of(environments, task.encode, args.max_tool_calling_iterations, unread=custom)
         task.encode = self._setup.encode  # type: ignore[assignment]
         if environments.episodic and not custom:
-            task.agent = self._setup.agent(config.prompts_per_batch * config.group_size, source.context_length)
+            task.episodes = self._setup.episode_config(
+                config.prompts_per_batch * config.group_size, source.context_length
+            )
 
     def build(self, optimizer: torch.optim.Optimizer | None = None, schedule: Any = None) -> None:
         """Makes a new trainer on the same models, at step 0. Without an optimizer, it can only evaluate."""

@@ -39,24 +39,24 @@ class TrlRolloutWorker(RolloutWorker):
             return []
         if self.rollout_func is not None:
             return self._custom(assignment, sampler, self.rollout_func)
-        if sampler.agent is not None:
-            return self._episodes(assignment, sampler, sampler.agent)
+        if sampler.episodes is not None:
+            return self._episodes(assignment, sampler, sampler.episodes)
         groups = assignment.sample(sampler)
         for prompt, group in zip(assignment.prompts, groups, strict=True):
             for rollout in group.rollouts:
                 self._note(prompt, rollout.token_ids)
         return groups
 
-    def _episodes(self, assignment: Assignment, sampler: Sampler, agent: EpisodeConfig) -> list[Group]:
+    def _episodes(self, assignment: Assignment, sampler: Sampler, config: EpisodeConfig) -> list[Group]:
         episodes: list[TrlEpisode] = []
 
         def episode(*arguments: Any) -> TrlEpisode:
             episodes.append(TrlEpisode(self.setup, *arguments))
             return episodes[-1]
 
-        groups = assignment.sample(replace(sampler, agent=replace(agent, episode=episode)))
+        groups = assignment.sample(replace(sampler, episodes=replace(config, episode=episode)))
         for each in episodes:
-            messages = [message_of(sampler.tokenizer, *line, bool(agent.toolbox.names)) for line in each.transcript]
+            messages = [message_of(sampler.tokenizer, *line, bool(config.toolbox.names)) for line in each.transcript]
             self._note(each.request.prompt, each.request.token_ids, each.instance, completions=messages)
         return groups
 
