@@ -4,21 +4,10 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-# How models open and close their reasoning.
-REASONING = (
-    ("<think>", "</think>"),  # Qwen, DeepSeek, GLM, Nemotron, SmolLM3, Olmo
-    ("<|channel|>analysis", "<|channel|>final<|message|>"),  # gpt-oss
-    ("<|channel>", "<channel|>"),  # Gemma 4
-    ("[THINK]", "[/THINK]"),  # Mistral
-    ("<seed:think>", "</seed:think>"),
-    ("◁think▷", "◁/think▷"),  # Kimi
-    ("<|START_THINKING|>", "<|END_THINKING|>"),  # Cohere
-    ("<|begin_of_thought|>", "<|end_of_thought|>"),
-    *((f"<{tag}>", f"</{tag}>") for tag in ("thinking", "thought", "reasoning")),
-)
+from groupwise.reasoning import ANSWER_MARKUP, REASONING, closing_tag_for
+
 ALTERNATIVE = r"(?:or|maybe|perhaps|possibly|alternatively|and/or)"
 
-_AROUND_THE_ANSWER = re.compile(r"<\|(?:return|end|START_RESPONSE|END_RESPONSE|(?:begin|end)_of_solution)\|>|<turn\|>")
 _TAGGED = re.compile(r"<(answer|solution|final_answer)>((?:(?!<\1>).)*?)</\1>", re.IGNORECASE | re.DOTALL)
 _BOX = re.compile(r"\\(?:boxed|fbox)(?:\s*\{| +([^\s${}]+))")
 _BRACE_OR_ESCAPE = re.compile(r"\\.|[{}]")
@@ -54,19 +43,13 @@ def opens_reasoning(prompt: str) -> bool:
     return closing_tag_for(prompt) is not None
 
 
-def closing_tag_for(prompt: str) -> str | None:
-    """Returns the tag that ends the reasoning which a rendered prompt has opened, if it has opened any."""
-    end = prompt.rstrip().removesuffix("thought").removesuffix("<|message|>")
-    return next((closing for opening, closing in REASONING if end.endswith(opening)), None)
-
-
 def after_reasoning(completion: str, think_prefilled: bool = False) -> str:
     """Returns the text after the reasoning block, or "" if the block never closes and so there is no answer yet."""
     end = max(completion.rfind(closing) + len(closing) if closing in completion else 0 for _, closing in REASONING)
     said = completion[end:]
     if (think_prefilled and not end) or any(opening in said for opening, _ in REASONING):
         return ""
-    return _AROUND_THE_ANSWER.sub("", said).strip()
+    return ANSWER_MARKUP.sub("", said).strip()
 
 
 def tagged_answer(said: str) -> str | None:

@@ -6,7 +6,8 @@ from collections.abc import Callable, Sequence
 
 from groupwise.checks import flag, text, whole
 from groupwise.errors import GroupwiseError
-from groupwise.rewards.answers import REASONING, after_reasoning, tagged_answer
+from groupwise.reasoning import REASONING
+from groupwise.rewards.answers import after_reasoning, tagged_answer
 from groupwise.rewards.function import factory
 
 

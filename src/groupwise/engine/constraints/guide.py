@@ -12,7 +12,7 @@ from groupwise.engine.constraints.vocabulary import llguidance_tokenizer
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.errors import GroupwiseError, optional_package
 from groupwise.model.head.supports import bytes_for, encoded
-from groupwise.rewards.answers import REASONING, closing_tag_for
+from groupwise.reasoning import REASONING, closing_tag_for
 from groupwise.types import FORCED, Prompt
 
 _TAIL = 16  # tokens, which hold any tag
