@@ -55,9 +55,10 @@ def normalized_messages(source: str, messages: Sequence[Message]) -> list[Messag
         message |= {"role": given["role"].strip().lower(), "content": _text(source, given.get("content") or "")}
         if message["role"] in _CALLING_ROLES:
             calls = _parsed(message["content"])
-            message = {"role": "assistant", "content": "", "tool_calls": calls if isinstance(calls, list) else [calls]}
-        if "tool_calls" in message:
-            message["tool_calls"] = [_call(source, call) for call in message["tool_calls"]]
+            calls = [_call(source, call, padded=False) for call in (calls if isinstance(calls, list) else [calls])]
+            message = {"role": "assistant", "content": "", "tool_calls": calls}
+        elif "tool_calls" in message:
+            message["tool_calls"] = [_call(source, call, padded=True) for call in message["tool_calls"]]
         tidy.append(message)
     return tidy
 
@@ -103,10 +104,15 @@ def _text(source: str, content: Any) -> Any:
     return "".join(part["text"] for part in parts) if all(part["type"] == "text" for part in parts) else parts
 
 
-def _call(source: str, call: Any) -> Message:
+def _call(source: str, call: Any, *, padded: bool) -> Message:
+    """Returns a stored call in the standard form. If it may be `padded` by Arrow, null arguments are dropped.
+
+    Those in JSON text always stay, since there they were written.
+    """
     try:
-        function = call.get("function", call)
+        function = call.get("function") or call
         name, arguments = function["name"], function.get("arguments") or {}
+        arguments = _without_nulls(arguments) if padded and isinstance(arguments, Mapping) else arguments
         arguments = dict(json.loads(arguments) if isinstance(arguments, str) else arguments)
     except (AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
         raise GroupwiseError(
@@ -145,8 +151,9 @@ def _schema(function: Any) -> Any:
 
 
 def _without_nulls(value: Any) -> Any:
-    """Drops null keys at any depth. Parquet gives each schema the keys of all the others, set to null."""
-    if isinstance(value := as_lists(value), Mapping):
+    """Drops null keys at any depth. Parquet gives each mapping the keys of all the others, set to null."""
+    value = value.tolist() if isinstance(value, ndarray) else value
+    if isinstance(value, Mapping):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
