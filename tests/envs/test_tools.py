@@ -98,7 +98,8 @@ def test_each_token_keeps_its_id_and_the_context_it_was_sampled_in(monkeypatch, 
     letters = tokenizer.convert_tokens_to_ids(list("the"))
     assert len(tokenizer.encode("the")) == 1
     first = letters + tokenizer.encode("</think>" + call(a=1, b=2) + "<|im_end|>")
-    scripts = [first, call(a=3, b=400), "Ok"], [first, "Three"], [call(a=1, b=2) + call(a=5, b=5), "Ten"], ["No"]
+    second, both = "</think>" + call(a=3, b=400), "</think>" + call(a=1, b=2) + call(a=5, b=5)
+    scripts = [first, second, "Ok"], [first, "Three"], [both, "Ten"], ["No"]
     group, _, trainer = play(monkeypatch, *scripts, template=template, kind=kind)
 
     assert [results(each) for each in group.rollouts] == [["3", "403"], ["3"], ["3", "10"], []]

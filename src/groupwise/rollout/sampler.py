@@ -11,7 +11,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from groupwise.data.chat.template import Chat
-from groupwise.data.chat.turns import end_of_turn_ids
+from groupwise.data.chat.turns import call_stop_ids, end_of_turn_ids
 from groupwise.engine.builtin import BuiltinEngine, EngineLimits, EngineOptions, EngineStats
 from groupwise.engine.constraints.guide import Guides
 from groupwise.engine.hf_generate import GenerateEngine
@@ -180,4 +180,5 @@ def token_rules(model: PreTrainedModel, chat: Chat) -> TokenRules:
     stop, head = frozenset(declared_stop_ids(model, chat.tokenizer)), model.get_output_embeddings()
     head_size = getattr(head, "out_features", None) or model.config.get_text_config().vocab_size
     banned = {*placeholder_ids(model.config), *ids_without_text(chat.tokenizer, head_size) - stop}
-    return TokenRules(stop, stop | end_of_turn_ids(chat, stop), tuple(sorted(banned)))
+    # Whether or not `chat` has tools, since a row or an environment may bring its own.
+    return TokenRules(stop, stop | end_of_turn_ids(chat, stop) | call_stop_ids(chat), tuple(sorted(banned)))

@@ -36,6 +36,7 @@ PROBE_CHAT: list[Message] = [
     },
     {"role": "tool", "name": "probe_tool", "tool_call_id": call_id(0), "content": "probe_result"},
 ]
+_EMPTY_TOOL = {"name": "probe_tool", "description": "", "parameters": {"type": "object", "properties": {}}}
 _MARK = "84620397"  # digits, which no template quotes, escapes or trims
 _OPENING = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z_]+\])")
 _HOW_TO_CALL = 'To call one, write <tool_call>{"name": ..., "arguments": {...}}</tool_call>'
@@ -56,10 +57,12 @@ class Chat:
 
     def with_tools(self, tools: Sequence[Mapping[str, Any]]) -> "Chat":
         """Returns this chat with a row's own tools, if there are any. The copy shares the cached probe results."""
-        if not tools:
-            return self
+        return self.with_only(tools) if tools else self
+
+    def with_only(self, tools: Sequence[Mapping[str, Any]]) -> "Chat":
+        """Returns this chat with these tools in place of its own, even if there are none."""
         chat = replace(self, tools=tools)
-        known = ("special", "writes_calls", "lists_tools", "_wants_parts", "_dropped")
+        known = ("special", "writes_calls", "lists_tools", "_wants_parts", "_wants_whole_schemas", "_dropped")
         vars(chat).update({name: getattr(self, name) for name in known})
         return chat
 
@@ -93,6 +96,8 @@ class Chat:
             messages = _with_calls_as_text(messages)
         if tools and not self.lists_tools:
             messages, tools = self.with_tools_as_text(messages, tools), ()
+        if tools and self._wants_whole_schemas:
+            tools = [{**each, "function": {**_EMPTY_TOOL, **each["function"]}} for each in tools]
         try:
             text = self._apply(messages, tools, prompting, in_parts=self._wants_parts)
             return self._without_a_second_opening(text, messages, tools) if prompting else text
@@ -126,6 +131,11 @@ class Chat:
         """Returns whether content must be a list of parts. Some vision models' templates drop plain strings."""
         plain = [{"role": "user", "content": "probe_text"}]
         return "probe_text" not in self._probe(plain) and "probe_text" in self._probe(_in_parts(plain))
+
+    @cached_property
+    def _wants_whole_schemas(self) -> bool:
+        """Returns whether the template fails on a tool without `description` or `parameters`, as gpt-oss's does."""
+        return self.lists_tools and not self._probe(PROBE_CHAT[:1], {"type": "function", "function": {"name": "f"}})
 
     @cached_property
     def _knows_developers(self) -> bool:
@@ -167,9 +177,9 @@ class Chat:
             return text
         return text[: text.index(tag[1], start)] + said.lstrip()
 
-    def _probe(self, messages: Sequence[Message]) -> str:
+    def _probe(self, messages: Sequence[Message], tool: Mapping[str, Any] = PROBE_TOOL) -> str:
         try:
-            return self._apply(messages, [PROBE_TOOL], prompting=True)
+            return self._apply(messages, [tool], prompting=True)
         except (TemplateError, TypeError, ValueError):
             return ""
 

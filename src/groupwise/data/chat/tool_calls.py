@@ -1,90 +1,102 @@
-"""Parses the tool calls that a model writes. Their format is detected by rendering a probe call and parsing it back."""
+"""Finds the tool calls in a turn. Their format is detected by rendering a probe call and parsing it back."""
 
-import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from groupwise.data.chat import call_parsers as parsers
+from groupwise.data.chat.call_parsers import Call, CallParser, Parameters
+from groupwise.data.chat.literals import Cursor
 from groupwise.data.chat.template import PROBE_CALL, PROBE_CHAT, PROBE_TOOL, Chat
-from groupwise.data.chat.turns import assistant_spans
-from groupwise.errors import GroupwiseError
+from groupwise.data.chat.turns import assistant_spans, end_of_turn_ids, tail_of
+from groupwise.reasoning import CLOSING_TAGS, harmony_messages, is_harmony, leading_reasoning
 
-Call = dict[str, Any]  # name and arguments
-# (a turn's text, the tools' schemas) -> (the text before the calls, the calls). Raises ValueError on a malformed call.
-CallReader = Callable[[str, Sequence[Mapping[str, Any]]], tuple[str, list[Call]]]
+# (a turn's text, the tag that closes reasoning which the prompt opened, the tools' parameters) -> (the text before the
+# calls, the calls). Raises ValueError on a malformed call.
+CallReader = Callable[[str, str | None, Parameters], tuple[str, list[Call]]]
 
-
-class _Tags(NamedTuple):
-    call: str
-    argument: str
+_REASONING_TAGS = "|".join(re.escape(tag) for pair in CLOSING_TAGS.items() for tag in pair)
 
 
-_TAGGED = (
-    _Tags(r"\s*<function=([^>\n]+)>(.*?)</function>", r"<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>"),
-    _Tags(r"\s*([\w.-]+)(.*?)</tool_call>", r"<arg_key>(.*?)</arg_key>\s*<arg_value>(.*?)</arg_value>"),
-)
+class CallFormat(NamedTuple):
+    """How a chat template writes a tool call."""
+
+    example: str  # the probe call, without reasoning before it or the token that ends its turn
+    read: CallReader | None  # None if no built-in reader fits
 
 
-def call_reader(chat: Chat) -> CallReader:
-    """Returns the parser for this template's tool-call format, and raises if no built-in one fits."""
-    token_ids, spans = assistant_spans(Chat(chat.tokenizer, chat.template_kwargs, [PROBE_TOOL]), "tools", PROBE_CHAT)
-    written = chat.tokenizer.decode(token_ids[slice(*spans[1])][:-1]).rpartition("</think>")[2]
-    opening = written.partition("{")[0].strip().removesuffix("[").strip()
-    readers = [partial(_read_json, opening) if opening else _read_bare_json, *(partial(_read_tags, t) for t in _TAGGED)]
-    for reader in readers:
-        try:
-            if reader(written, [PROBE_TOOL])[1] == [PROBE_CALL]:
-                return reader
-        except ValueError:
-            continue
-    raise GroupwiseError(
-        f"This model writes a tool call as {written.strip()!r:.150}, which groupwise cannot read by itself. "
-        "Set tokenizer.response_template, which transformers' guide to response parsing describes."
-    )
+def call_format(chat: Chat) -> CallFormat:
+    """Detects the template's call format."""
+    example = _probe_call(Chat(chat.tokenizer, chat.template_kwargs, [PROBE_TOOL]))
+    for reader in _readers(example):
+        with suppress(ValueError):
+            if reader(example, None, {})[1] == [PROBE_CALL]:
+                return CallFormat(example, reader)
+    return CallFormat(example, None)
 
 
-def _read_json(opening: str, text: str, _tools: object) -> tuple[str, list[Call]]:
-    said, *parts = text.split(opening)
-    values = [json.JSONDecoder().raw_decode(part.lstrip())[0] for part in parts]
-    return said, [checked(call) for value in values for call in (value if isinstance(value, list) else [value])]
+def _probe_call(chat: Chat) -> str:
+    token_ids, spans = assistant_spans(chat, "tools", PROBE_CHAT)
+    declared = {chat.tokenizer.eos_token_id}
+    closer = tail_of(chat, "tools", PROBE_CHAT, 1, declared | end_of_turn_ids(chat, declared), prompting=False).closer
+    start, stop = spans[1]
+    text = chat.tokenizer.decode(token_ids[start : None if closer else stop], clean_up_tokenization_spaces=False)
+    text = text[: text.find(closer, text.find("probe_value"))] if closer else text
+    return re.split(_REASONING_TAGS, text)[-1]
 
 
-def _read_bare_json(text: str, _tools: object) -> tuple[str, list[Call]]:
-    """Parses a turn that is one JSON tool call, as Llama 3 writes it. Any other JSON is an ordinary answer."""
-    body = text.strip().removeprefix("<|python_tag|>")
-    if not re.match(r'\{\s*("type":\s*"function",\s*)?"name":\s*"[^"]*",\s*"(parameters|arguments)"', body):
+def _readers(example: str) -> Iterator[CallReader]:
+    """Yields a reader for each format, with the opening that the example would have in that format."""
+    if is_harmony(example, None):
+        yield _read_harmony
+    if not (before_json := example.partition("{")[0].strip().removesuffix("[").strip()):
+        yield partial(_scan, "", parsers.bare_json_call)
+    openings = {
+        parsers.json_calls: before_json,
+        parsers.function_tags_call: "<tool_call>",
+        parsers.key_tags_call: "<tool_call>",
+        parsers.gemma_call: "<|tool_call>",
+        parsers.python_calls: example.partition("[probe_tool(")[0].strip(),
+    }
+    yield from (partial(_scan, opening, parse) for parse, opening in openings.items() if opening)
+
+
+def _scan(
+    opening: str, parse: CallParser, text: str, closing: str | None, parameters: Parameters
+) -> tuple[str, list[Call]]:
+    """Reads a turn from left to right, so that a call inside reasoning and a tag inside an argument are only text.
+
+    With no `opening`, a call can only stand at the start of the turn or right after reasoning.
+    """
+    thoughts, place = leading_reasoning(text, closing)
+    if place is None:
         return text, []
-    return "", [checked(json.loads(body))]
+    marks = re.compile(f"{re.escape(opening)}|{_REASONING_TAGS}" if opening else _REASONING_TAGS)
+    cursor, has_reasoned, first = Cursor(text, place), bool(thoughts), len(text)
+    calls: list[Call] = []
+    while True:
+        place = cursor.place
+        if not opening and (calls := parse(cursor, parameters)):
+            return text[:place], calls
+        if (mark := marks.search(text, cursor.place)) is None:
+            break
+        cursor.place = mark.end()
+        if mark[0] == opening:
+            first = min(first, mark.start())
+            calls += parse(cursor, parameters)
+        elif mark[0] in CLOSING_TAGS:
+            if (end := text.find(CLOSING_TAGS[mark[0]], cursor.place)) < 0:
+                break
+            cursor.place, has_reasoned = end + len(CLOSING_TAGS[mark[0]]), True
+        elif not has_reasoned:  # some models leave out the opening tag
+            calls, has_reasoned, first = [], True, len(text)
+    return text[:first], calls
 
 
-def _read_tags(tags: _Tags, text: str, tools: Sequence[Mapping[str, Any]]) -> tuple[str, list[Call]]:
-    said, *parts = text.split("<tool_call>")
-    parameters = {tool["function"]["name"]: tool["function"]["parameters"]["properties"] for tool in tools}
-    calls = []
-    for part in parts:
-        if not (match := re.match(tags.call, part, re.DOTALL)):
-            raise ValueError(part)
-        schemas = parameters.get(match[1], {})
-        pairs = re.findall(tags.argument, match[2], re.DOTALL)
-        calls.append(
-            {"name": match[1], "arguments": {key: _typed(value, schemas.get(key, {})) for key, value in pairs}}
-        )
-    return said, calls
-
-
-def _typed(value: str, schema: Mapping[str, Any]) -> Any:
-    """Converts an argument's text to its schema's type. Between tags, only the schema tells "7" from 7."""
-    if "string" in schema.get("type", "string"):
-        return value
-    return json.loads({"True": "true", "False": "false", "None": "null"}.get(value.strip(), value))
-
-
-def checked(call: Any) -> Call:
-    """Returns a tool call as a dict of `name` and `arguments`, and raises ValueError if it is malformed."""
-    if isinstance(call, Mapping) and isinstance(call.get("name"), str):
-        arguments = call.get("arguments", call.get("parameters")) or {}
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
-        if isinstance(arguments, Mapping):
-            return {"name": call["name"], "arguments": dict(arguments)}
-    raise ValueError(call)
+def _read_harmony(text: str, closing: str | None, _parameters: Parameters) -> tuple[str, list[Call]]:
+    for message in harmony_messages(text, closing):
+        if message.recipient is not None:
+            return text[: message.start], [parsers.harmony_call(message.recipient, message.body)]
+    return text, []

@@ -16,6 +16,10 @@ _MARK, _NEXT = "730194658207316", "961538027419852"
 _MARKED_TURN: Message = {"role": "assistant", "content": _MARK}
 _USER: Message = {"role": "user", "content": "Go."}
 
+# Where a model stops to wait for a tool's result, if that is not at its usual end of turn.
+OPENS_A_RESULT = ("<|tool_response>", "<|observation|>")  # Gemma 4, GLM
+_ENDS_A_CALL = ("<|call|>", "<|eom_id|>")  # gpt-oss, Llama 3
+
 
 class Tail(NamedTuple):
     """The rest of a rendered chat after the content of one assistant turn."""
@@ -36,6 +40,7 @@ def tail_of(
     gap = chat.render(source, [*before, *({**each, "content": _NEXT} for each in later)]).partition(_MARK)[2]
     gap = gap.partition(_NEXT)[0]
     added = chat.tokenizer.added_tokens_decoder
+    stop_ids = {*stop_ids, *call_stop_ids(chat)} if "tool_calls" in messages[turn] else stop_ids
     token_ids = chat.encode(source, gap)["input_ids"]
     closers = [token for token in token_ids if token in stop_ids or (token in added and added[token].special)]
     # The closing tag of a call may be a special token too, and so may one that touches the end-of-turn token.
@@ -61,6 +66,15 @@ def end_of_turn_ids(chat: Chat, declared: Collection[int]) -> set[int]:
     return (
         {chat.tokenizer.convert_tokens_to_ids(closer)} & chat.tokenizer.added_tokens_decoder.keys() if closer else set()
     )
+
+
+def call_stop_ids(chat: Chat) -> frozenset[int]:
+    """Returns the ids of the tokens with which the model ends a turn that calls a tool, and no other turn."""
+    tokenizer, template = chat.tokenizer, str(chat.tokenizer.chat_template)
+    encoded = [
+        tokenizer.encode(each, add_special_tokens=False) for each in OPENS_A_RESULT + _ENDS_A_CALL if each in template
+    ]
+    return frozenset(ids[0] for ids in encoded if len(ids) == 1 and ids[0] != tokenizer.unk_token_id)
 
 
 def assistant_spans(
