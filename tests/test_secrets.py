@@ -24,7 +24,7 @@ from groupwise.rewards import judge
 from tests.chats import chat_trainer, follow_scripts
 from tests.checkpoint.test_formats import STORED
 from tests.compat.trl.sides import ours, trainer_of
-from tests.envs.test_environments import server_url as openenv_url  # noqa: F401
+from tests.envs.test_open_env import server_url as openenv_url  # noqa: F401
 from tests.envs.test_tools import ROWS, call, length
 from tests.processes import free_port
 from tests.rewards.test_judge import server as judge_server  # noqa: F401

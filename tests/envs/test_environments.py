@@ -1,13 +1,11 @@
 """Environments, played by a tiny model that really samples."""
 
-import socket
 from itertools import count
-from threading import Thread
 
 import pytest
 import torch
 
-from groupwise import GroupwiseError, GroupwiseWarning, OpenEnv
+from groupwise import GroupwiseError, GroupwiseWarning
 from tests.tiny import EOS, Echo, alone, answers, tiny_model, tiny_trainer, weights
 
 EPISODES = {"max_new_tokens": 120, "max_turn_tokens": 6, "use_chat_template": True}
@@ -120,64 +118,3 @@ def test_a_broken_protocol_is_named(methods, message):
 def test_options_that_cannot_take_effect(options, message):
     with pytest.raises(GroupwiseError, match=message):
         tiny_trainer(**options)
-
-
-@pytest.fixture(scope="module")
-def server_url():
-    """OpenEnv's own server, on loopback."""
-    import uvicorn
-    from openenv.core.env_server import Action, Environment, Observation, State, create_fastapi_app
-
-    class Said(Action):
-        message: str
-
-    class Heard(Observation):
-        text: str
-
-    class Served(Environment):
-        SUPPORTS_CONCURRENT_SESSIONS = True
-        state = State()
-
-        def reset(self, seed=None, **_):
-            self._echo = Echo()
-            return Heard(text=self._echo.reset(seed))
-
-        def step(self, action, **_):
-            text, reward, done = self._echo.step(action.message)
-            return Heard(text=text, reward=reward, done=done)
-
-    server = uvicorn.Server(
-        uvicorn.Config(create_fastapi_app(Served, Said, Heard, max_concurrent_envs=8), log_level=50)
-    )
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        (thread := Thread(target=server.run, args=([listening],), daemon=True)).start()
-        yield f"http://127.0.0.1:{listening.getsockname()[1]}"
-        server.should_exit = True
-        thread.join()
-
-
-def test_an_openenv_server_trains_as_the_same_environment_does_in_process(server_url):
-    local, served = trainer_of(), trainer_of(OpenEnv(server_url, action="message", observation="text"))
-    want, got = local.train(), served.train()
-    assert [step["reward"] for step in got] == [step["reward"] for step in want]
-    assert [step["grad_norm"] for step in got] == pytest.approx([step["grad_norm"] for step in want], rel=1e-3)
-
-
-@pytest.mark.parametrize(
-    ("fields", "options", "message"),
-    [
-        ({"observation": "words"}, {}, "no field 'words'. They have: .*text"),
-        ({}, {"group_size": 8}, "max_concurrent_envs"),
-    ],
-)
-def test_a_server_that_does_not_fit_is_named(server_url, fields, options, message):
-    with pytest.raises(GroupwiseError, match=message):
-        trainer_of(OpenEnv(server_url, **{"action": "message"} | fields), **options).train()
-
-
-def test_an_action_that_the_server_refuses_fails_its_episode(server_url):
-    with (
-        pytest.warns(GroupwiseWarning, match="refuses an action of words; check `action`"),
-        pytest.raises(GroupwiseError, match="every episode of the first batch"),
-    ):
-        trainer_of(OpenEnv(server_url, action="words"), steps=1, on_reward_error="unscored").train()

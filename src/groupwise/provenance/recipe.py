@@ -168,8 +168,11 @@ class RecipeWriter:
             settings |= {"url": Url(settings["url"])} if "url" in settings else {}
             return {made_by.name: self._plain(what, settings)}
         if isinstance(function, OpenEnv):
-            keys = {k: self._function(k, v) if callable(v) else v for k, v in _changed_fields(function).items()}
-            return {"openenv": self._plain(what, keys)}
+            given = _changed_fields(function, but=("headers", "headers_env"))
+            keys = self._plain(what, {k: self._function(k, v) if callable(v) else v for k, v in given.items()})
+            if function.headers:  # any of them may be a key, whatever its name
+                keys["headers"] = {name: self._missing(f"the header {name} of {what}") for name in function.headers}
+            return {"openenv": keys | ({"headers_env": function.headers_env} if function.headers_env else {})}
         if (
             isinstance(function, partial)
             and not function.args
