@@ -3,6 +3,7 @@
 SmolLM2 calls no tools by itself, so the number of turns would otherwise be a matter of luck.
 """
 
+import json
 import zlib
 from typing import Any
 
@@ -34,6 +35,22 @@ def search(query: str) -> str:
         query: What to look for.
     """
     return f"Note {zlib.crc32(query.encode()) % 1000}: check each step, then go on."
+
+
+async def searcher(base_url: str, api_key: str, prompt: list[Any], tools: list[Any], turns: int) -> str:
+    """Plays the same episode as an agent would: on the openai package, with a client for each episode."""
+    from openai import AsyncOpenAI
+
+    client, messages = AsyncOpenAI(base_url=base_url, api_key=api_key), prompt
+    for _ in range(turns):
+        message = (await client.chat.completions.create(model="any", messages=messages, tools=tools)).choices[0].message
+        if not message.tool_calls:
+            break
+        messages.append(message)
+        for call in message.tool_calls:
+            result = search(**json.loads(call.function.arguments))
+            messages.append({"role": "tool", "tool_call_id": call.id, "content": result})
+    return message.content or ""
 
 
 def agent_tokenizer() -> Any:

@@ -3,12 +3,13 @@
 import json
 import sys
 import warnings
+from functools import partial
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 import groupwise as gw
-from benchmarks.agent import agent_tokenizer, search
+from benchmarks.agent import agent_tokenizer, search, searcher
 from benchmarks.vision import vision_processor
 from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, LORA, TEACHER, Measurement, Workload, hashed, peak_gib
 
@@ -24,6 +25,10 @@ def make_trainer(
     if workload.turns > 1:
         extras = {"tools": [search], "tokenizer": agent_tokenizer()}
         settings |= {"max_turns": workload.turns, "max_turn_tokens": workload.new_tokens}
+    if settings.pop("endpoint", False):
+        from groupwise.envs.tools import Toolbox
+
+        extras["agent"] = partial(searcher, tools=Toolbox(extras.pop("tools")).schemas, turns=workload.turns)
     if workload.lora:
         extras = {"peft_config": LORA}
     if workload.pictures:

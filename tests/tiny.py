@@ -148,7 +148,7 @@ class Echo:
 
 
 def tiny_trainer(model=None, data=None, rewards=vowels, objective="grpo", callbacks=(), **config):
-    named = ("environment", "peft_config", "ref_model", "teacher", "optimizer", "evaluate")
+    named = ("environment", "agent", "peft_config", "ref_model", "teacher", "optimizer", "evaluate")
     arguments = {name: config.pop(name) for name in named if name in config}
     tokenizer = config.pop("tokenizer", None) or tiny_tokenizer()
     defaults = {

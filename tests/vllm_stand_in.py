@@ -134,6 +134,8 @@ class StandIn:
     def _complete(self, model, prompt, max_tokens, seed, temperature, top_k, stop_token_ids, logit_bias=None, **more):
         if len(more.get("stop", ())) > 4 or temperature > 2:
             raise ValueError("vLLM takes at most 4 stop strings, and a temperature of at most 2")
+        if max(len(logit_bias or ()), len(more.get("allowed_token_ids", ()))) > 1024:
+            raise ValueError("vLLM takes at most 1024 allowed or biased tokens")
         draws, tokens, logps = random.Random(seed), [], []
         # A trained vision model does not write its placeholders, which a tiny one's last ids are.
         text_ids = min(placeholder_ids(self.models[self.name].config), default=None)
@@ -141,6 +143,8 @@ class StandIn:
             logits = self.models[model](torch.tensor([prompt + tokens])).logits[0, -1].float() / (temperature or 1e-6)
             for token, bias in (logit_bias or {}).items():
                 logits[int(token)] += bias / (temperature or 1e-6)
+            if allowed := more.get("allowed_token_ids"):
+                logits = torch.full_like(logits, -torch.inf).index_copy(0, torch.tensor(allowed), logits[allowed])
             logits = MinPLogitsWarper(more["min_p"])(None, logits[None])[0]
             if top_k:
                 logits[logits < logits.topk(top_k).values[-1]] = -torch.inf

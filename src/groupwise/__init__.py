@@ -19,10 +19,11 @@ if TYPE_CHECKING:
     from groupwise.objective.surrogates import register_surrogate
     from groupwise.rewards.gym import ReasoningGym
     from groupwise.trainer.trainer import Trainer
-    from groupwise.types import Group, Prompt, Rollout, Scores
+    from groupwise.types import Episode, Group, Prompt, Rollout, Scores
 
 __all__ = [
     "EndEpisode",
+    "Episode",
     "Group",
     "GroupwiseError",
     "GroupwiseWarning",
@@ -46,6 +47,7 @@ __all__ = [
 # Imported on first use: the objective alone loads no transformers, and `groupwise --help` no torch.
 _HOMES = {
     "EndEpisode": "envs.tools",
+    "Episode": "types",
     "Group": "types",
     "Objective": "objective.objective",
     "OpenEnv": "envs.open_env",

@@ -5,7 +5,7 @@ from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from traceback import extract_tb
+from traceback import extract_tb, format_exception
 from typing import Any
 
 from groupwise.redaction import redacted
@@ -45,6 +45,14 @@ def name_of(function: Callable[..., Any]) -> str:
     if isinstance(function, partial) and not hasattr(function, "__name__"):
         return name_of(function.func)
     return getattr(function, "__name__", type(function).__name__).strip("<>")
+
+
+def traceback_of(error: BaseException) -> str:
+    """Formats an exception from the first frame of the user's code on."""
+    frames = error.__traceback__
+    while frames and Path(frames.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
+        frames = frames.tb_next
+    return "".join(format_exception(type(error), error, frames))
 
 
 def described(error: BaseException) -> str:

@@ -24,7 +24,7 @@ Metrics = dict[str, float]
 Span = tuple[int, int]  # start and stop
 FinishReason = Literal["stop", "length", "turns", "timeout", "error"]  # the last three only for episodes
 ToolOutcome = tuple[str, str | None]  # the tool's name, and what it raised
-ENVIRONMENT = "environment"  # the name of an environment's rewards among the others
+ENVIRONMENT, AGENT = "environment", "agent"  # the names of their own rewards among the others
 
 
 class Filters(NamedTuple):
@@ -91,16 +91,51 @@ class Turn:
     tool_failures: int = 0
     tool_outcomes: tuple[ToolOutcome, ...] = ()  # of the calls whose arguments were not rejected
     oversized_reply: str | None = None  # whose reply to it was, all by itself, longer than an episode may be
-    text: str | None = field(default=None, compare=False)  # if it calls tools: its message lacks what follows a call
+    text: str | None = field(default=None, compare=False)  # as it was written, if its message may lack some of that
+    message: int | None = None  # its place among the messages, of which an agent may itself write the assistant's
+
+
+class Branch(NamedTuple):
+    """Where one context of an agent's episode begins, in the rollout's `token_ids` and in its `messages`.
+
+    The first goes on from the group's prompt. Each later one holds its whole context, and sees nothing before it.
+    """
+
+    start: int
+    message: int
+
+
+@dataclass(frozen=True, slots=True)
+class AgentResult:
+    """What an agent returned beside its completion."""
+
+    reward: float | None = None
+    columns: Mapping[str, Any] = field(default_factory=dict, compare=False)
+
+
+@dataclass(eq=False)
+class Episode:
+    """One episode, as a tool's parameter with this annotation gets it, and a reward's parameter named `episode`.
+
+    Attributes:
+        row: the columns of its row of data, the prompt among them.
+        state: a dict of its own, which is empty at first.
+        environment: its instance of the environment, or None.
+    """
+
+    row: dict[str, Any]
+    state: dict[str, Any] = field(default_factory=dict)
+    environment: Any = None
 
 
 @dataclass(frozen=True, slots=True)
 class Rollout:
-    """One completion of a prompt, or one episode with tools or an environment.
+    """One completion of a prompt, or one episode with tools, an environment or an agent.
 
     Attributes:
-        token_ids: every token after the prompt, with the stop token and an episode's replies.
-        text: the completion, or an episode's last turn, without the stop token.
+        token_ids: every token after the prompt, with the stop token and an episode's replies. An agent's later
+            branches follow the first, each with its whole context.
+        text: the completion or an episode's last turn, without the stop token, or what an agent returned.
         logps: the sampler's log-prob of each token, among those that it could draw, or NaN where the model did not
             write it.
         finish_reason: "stop" or "length". An episode may also end with "turns", "timeout" or "error".
@@ -119,6 +154,9 @@ class Rollout:
     error: str | None = None  # why an episode failed
     temperature: float | None = None  # that it was sampled at
     supports: tuple[Support, ...] = field(default=(), repr=False)  # of each token that it wrote, if any is narrowed
+    branches: tuple[Branch, ...] = ()  # of an agent's episode. None of them if it made no call
+    result: AgentResult | None = None  # for an agent's episode, even one that failed
+    episode: Episode | None = field(default=None, compare=False, repr=False)  # if a reward names it
 
     @property
     def written(self) -> list[Span]:
@@ -139,8 +177,13 @@ class Rollout:
 
     @property
     def failed(self) -> bool:
-        """Whether the episode timed out or its environment raised, which is taken to be no fault of the policy."""
+        """Whether the episode timed out, or its environment or agent raised."""
         return self.finish_reason in ("timeout", "error")
+
+    @property
+    def agent_failed(self) -> bool:
+        """Whether it failed under an agent, where the policy may be to blame and so must pay for it."""
+        return self.failed and self.result is not None
 
     @property
     def environment_reward(self) -> float | None:
@@ -331,6 +374,7 @@ class Example:
     images: Images | None = None
     routes: tuple[bytes, ...] = ()  # of each trained token; empty for one that was not sampled
     supports: tuple[Support, ...] = ()  # likewise
+    starts: tuple[int, ...] = ()  # of the branches after the first, each of which is a sequence of its own
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,15 +1,17 @@
 """Training with a server as the sampler. With GROUPWISE_VLLM set, the server is vLLM itself."""
 
+import math
 from functools import partial
 
 import pytest
+import torch
 
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
 from groupwise.model import export
 from tests.processes import on_ranks
 from tests.runs import kept_steps, read_lines, stopped
 from tests.servers import saved, served_model, serving
-from tests.tiny import Echo, alone, answers, rows, tiny_tokenizer, tiny_trainer
+from tests.tiny import ID, Echo, alone, answers, guided_tokenizer, rows, tiny_tokenizer, tiny_trainer
 
 GAP = "sampling/sampling_logp_difference/max"
 LORA = {"r": 4, "target_modules": "all-linear"}
@@ -94,8 +96,26 @@ def test_the_set_that_the_server_drew_from_is_rebuilt(url, filters):
 
 @pytest.mark.parametrize("option", [{"constraint": {"regex": "a+"}}, {"thinking_budget": 1}])
 def test_what_the_server_cannot_apply_exactly_is_refused(url, option):
-    with pytest.raises(GroupwiseError, match=f"Set engine to builtin, or remove {next(iter(option))}"):
-        served_trainer(url, **option)
+    with pytest.raises(GroupwiseError, match="Remove those filters, or set engine to builtin"):
+        served_trainer(url, top_k=5, **option)
+
+
+@pytest.mark.parametrize("most_listed", [1024, 0])
+def test_a_constraint_gives_each_token_its_probability_among_the_allowed(url, monkeypatch, most_listed):
+    monkeypatch.setattr("groupwise.engine.vllm.guided._MOST_ALLOWED", most_listed)
+    tokenizer, letters = tiny_tokenizer(), "cdefghijklmnopqrstuvwxyz"
+    tokenizer.backend_tokenizer.decoder = guided_tokenizer().backend_tokenizer.decoder
+    trainer = served_trainer(url, tokenizer=tokenizer, constraint={"regex": "[c-z]"}, temperature=0.5, steps=1)
+    (group,) = trainer.sample(rows(1), group_size=150)
+    logits = trainer.model(torch.tensor([group.prompt.token_ids])).logits[0, -1].detach()
+    chances = (logits[[ID[letter] for letter in letters]] / 0.5).softmax(0)
+    counts = torch.tensor([sum(each.text == letter for each in group.rollouts) for letter in letters])
+    assert counts.sum() == 150 and ((counts - 150 * chances).abs() < 4 * (150 * chances).sqrt() + 1).all()
+    for rollout, logps in zip(group.rollouts, trainer.logprobs([group]), strict=True):
+        assert float(logps[0]) == pytest.approx(math.log(chances[letters.index(rollout.text)]), abs=ROUNDING)
+        assert rollout.logps[0] == pytest.approx(
+            float(logps[0]) if most_listed else math.nan, abs=ROUNDING, nan_ok=True
+        )
 
 
 def test_a_server_that_dies_gives_a_message_and_a_checkpoint(tmp_path):

@@ -15,7 +15,7 @@ from groupwise import GroupwiseError, TrainConfig, Trainer
 from groupwise.data.chat.dialogue import ChatDialogue
 from groupwise.data.chat.messages import normalized_messages
 from groupwise.data.chat.template import Chat
-from groupwise.data.chat.turns import assistant_spans, end_of_turn_ids
+from groupwise.data.chat.turns import assistant_spans, call_stop_ids, end_of_turn_ids
 from groupwise.engine.constraints.guide import Guide, Guides
 from groupwise.reasoning import split_reasoning
 from groupwise.types import Prompt
@@ -288,10 +288,9 @@ def test_a_dialogue_takes_other_tools_without_probing_again(monkeypatch):
     opened = first.opened(conversation.prompt, "Go on.")
     assert "type add = () => any" in conversation.tokenizer.decode(opened.token_ids)
     monkeypatch.setattr(conversation.tokenizer, "apply_chat_template", None)
-    for tools, stops, calls in ((TOOLS, "<|call|>", ADD), ([], "", [])):
+    for tools, calls in ((TOOLS, ADD), ([], [])):
         conversation.dialogue = first.with_tools(tools)
-        assert (conversation.dialogue.call_stop_ids, conversation.calls(_TO_ADD)) == ({*conversation.ids(stops)}, calls)
-    assert not Conversation("qwen3").dialogue.call_stop_ids
+        assert conversation.calls(_TO_ADD) == calls
 
 
 def test_an_unreadable_format_is_refused_only_with_tools():
@@ -304,7 +303,7 @@ class Forced(Conversation):
     """A turn under the grammar for some of the tools."""
 
     def guide(self, names):
-        self.stops = {*end_of_turn_ids(self.chat, ()), *self.dialogue.call_stop_ids, self.tokenizer.eos_token_id}
+        self.stops = {*end_of_turn_ids(self.chat, ()), *call_stop_ids(self.chat), self.tokenizer.eos_token_id}
         grammar = self.dialogue.call_grammar(names)
         return Guide(guides_of(self.tokenizer), grammar, None, self.stops, "row", self.prompt.token_ids)
 

@@ -17,6 +17,7 @@ from groupwise.reporting.report.curves import curves_of
 from groupwise.reporting.report.paths import without_folders
 from groupwise.reporting.run_folder import RunFolder
 from tests.chats import chat_trainer, follow_scripts
+from tests.envs.agents.policies import agent_trainer, answer_by, chatting, user
 from tests.reporting.browser import drawn, search, settled
 from tests.reporting.histories import DEMO
 from tests.tiny import Echo, rows, tiny_trainer, vowels
@@ -147,6 +148,26 @@ def test_groups_are_browsed(look, trained):
 
 
 @pytest.mark.real_model
+@pytest.mark.filterwarnings("ignore::groupwise.GroupwiseWarning")
+def test_an_agents_episode_shows_each_branch_and_how_it_ended(look, tmp_path, monkeypatch):
+    def play(base_url, api_key):
+        ask, example = chatting(base_url, api_key), {"role": "assistant", "content": "An example."}
+        ask(user("Plan."))
+        if "Yes" in ask(user(MARKUP), example, user("Sum up."))["content"]:
+            return "the answer"
+        raise ValueError(MARKUP)
+
+    answer_by(monkeypatch, lambda _, number: "Yes." if number % 2 else "No.")
+    agent_trainer(play, config={"output_dir": tmp_path / "run", "save_total_limit": 0}).train()
+    best, failed = look(tmp_path / "run").locator(".rollout").all()
+    assert best.locator(".part").all_text_contents() == [
+        *("branch1 of 2", "turn 1Yes."),
+        *("branch2 of 2", f"user{MARKUP}", "assistantAn example.", "userSum up.", "turn 2Yes."),
+        "returnedthe answer",
+    ]
+    assert f"The agent raised ValueError: {MARKUP}" in failed.locator(".part.failure").text_content()
+
+
 def test_episodes_stay_text_and_fit_a_phone(look, tmp_path, monkeypatch):
     def look_up(title: str):
         return f"found {MARKUP}{ESCAPES}" + "x" * 200

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from datetime import timedelta
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 from rich.console import Console
@@ -50,15 +50,22 @@ def _group(result: DryRun, tokenizer: Any) -> Iterator[Text | str]:
         about = [f"{name} {'none' if values[row] is None else f'{values[row]:.3g}'}" for name, values in scores.items()]
         about.append(f"advantage {float(batch.advantages[row].flatten()[0]):+.2f}")
         about += ["cut off" if batch.mask[row].any() else "cut off and masked"] * examples[row].truncated
-        yield marked(row, range(examples[row].prompt_length, len(examples[row].token_ids)))
+        bounds = (examples[row].prompt_length, *examples[row].starts, len(examples[row].token_ids))
+        for number, (start, stop) in enumerate(pairwise(bounds), 1):
+            yield from [Text(f"  Branch {number}, with its own context:", "dim")] * (number > 1)
+            yield marked(row, range(start, stop))
         yield Text(f"    {printable(', '.join(about))}", "dim")
 
 
 def _batch(result: DryRun) -> Iterator[str]:
     batch, metrics, collected = result.batch, result.batch.metrics, result.collected
-    for name in collected.scores.by_reward:
+    for name in (name for name in collected.scores.by_reward if f"rewards/{name}/mean" in metrics):
         mean, deviation = (metrics[f"rewards/{name}/{figure}"] for figure in ("mean", "std"))
         yield f"Reward {printable(name)}: mean {mean:.3g}, deviation {deviation:.3g}"
+    if "episodes/branching_calls" in metrics:
+        calls, branching = metrics["episodes/mean_turns"] * len(batch), metrics["episodes/branching_calls"]
+        yield f"Calls: {calls:,.0f}, of which {branching:,} started a later branch"
+        yield f"Failed episodes: {metrics['episodes/failed']:,}"
     if result.teacher_divergence is not None:
         yield f"Divergence from the teacher: {result.teacher_divergence:.3g} a token"
     cut = batch.share.sum(sum(example.truncated for example in collected.examples))

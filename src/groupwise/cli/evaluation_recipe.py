@@ -12,7 +12,7 @@ from groupwise.evaluation.evaluation import KEYS
 from groupwise.evaluation.sets import has_names
 from groupwise.objective.objective import Objective
 
-_NAMED = ("model", "tokenizer", "rewards", "tools", "environment")
+_NAMED = ("model", "tokenizer", "rewards", "tools", "environment", "agent")
 _OF_THE_CONFIG = (
     *("prompt_column", "prompt_template", "system_prompt", "use_chat_template", "chat_template_kwargs"),
     *("processor_kwargs", "max_prompt_length", "check_rewards", "on_reward_error", "reward_timeout", "seed"),

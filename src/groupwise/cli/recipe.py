@@ -30,6 +30,7 @@ _SOURCES = ("data", "conversations", "evaluate", "evaluate.data")
 _UNSET_BY_DEFAULT = [each.name for each in fields(TrainConfig) if each.default is None]
 _KNOWN = Keys(
     text={
+        "agent.command",
         *(*_TEXT_FLAGS, "rewards.regex", "rewards.regex.pattern", "evaluate.stop_strings", "evaluate.success_reward"),
         *(f"config.{name}" for name in (*_TEXT_FLAGS, "stop_strings", "metric_for_best_model")),
         *(f"{owner}.constraint.{kind}" for owner in ("config", "evaluate") for kind in ("regex", "choice")),
@@ -37,6 +38,7 @@ _KNOWN = Keys(
     },
     optional={
         *(*_SOURCES, "ref_model", "teacher", "tokenizer", "peft_config", "tools", "environment", "optimizer"),
+        "agent",
         *(f"config.{name}" for name in (*_UNSET_BY_DEFAULT, "max_grad_norm", "reward_timeout")),
     },
     choices=("objective.scale_rewards", "peft_config.bias"),
@@ -80,6 +82,7 @@ READERS = {
     "rewards": references.functions,
     "tools": references.functions,
     "environment": references.function,
+    "agent": references.agent,
     "optimizer": references.function,
     "evaluate": _evaluation,
 }
@@ -118,10 +121,10 @@ def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
     for key in given:
         refuse_foreign_name(key)
     for key in ("model", *(() if named.keys() & {"environment", "conversations"} else ("data", "rewards"))):
-        if key not in named and not (key == "rewards" and "teacher" in named):
+        if key not in named and not (key == "rewards" and named.keys() & {"teacher", "agent"}):
             raise GroupwiseError(
                 f"{path} needs {key!r}. A recipe has a model, and data and rewards, an environment or conversations. "
-                "A teacher can take the place of rewards."
+                "A teacher or an agent can take the place of rewards."
             )
     _refuse_blanks(
         path, {key: value for key, (value, _) in named.items()} | {k: v for k, v in config.items() if k not in given}

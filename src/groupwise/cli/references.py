@@ -90,6 +90,16 @@ def function(key: str, value: Any, folder: Path) -> Callable[..., Any]:
     return partial(found, **keys)
 
 
+def agent(key: str, value: Any, folder: Path) -> Any:
+    """Resolves a function, or a command, whose words may name files beside the recipe."""
+    if not (isinstance(value, Mapping) and "command" in section(key, value)):
+        return function(key, value, folder)
+    if len(value) > 1 or not isinstance(words := section(key, value)["command"], list):
+        raise GroupwiseError(f"An agent's command is written {{command: [python, agent.py]}}, not {quoted(value)}.")
+    is_a_file = [os.path.isfile(folder / str(word)) for word in words]  # noqa: PTH113 - a word may be too long
+    return {"command": [(folder / w).absolute() if found else w for w, found in zip(words, is_a_file, strict=True)]}
+
+
 def _makes_callables(found: Any) -> bool:
     return isinstance(found, type) and any("__call__" in vars(base) for base in found.__mro__)
 

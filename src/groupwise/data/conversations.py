@@ -12,7 +12,7 @@ from groupwise.data.labels import TRUTH_WORDS, Labels, labels_in
 from groupwise.data.masking import TokenizedChat, marked_history, marked_tokens, rollout_example, spans_in_prompt
 from groupwise.data.prompts import PromptEncoder
 from groupwise.errors import GroupwiseError, quoted
-from groupwise.types import Example, Prompt, Rollout, Turn, find_column
+from groupwise.types import Branch, Example, Prompt, Rollout, Turn, find_column
 
 _OTHER_MASKS = ("assistant_masks", "completion_mask", "labels")
 _DECIMAL_COMMA = re.compile(r"(?<=^0),|(?<=^-0),|,(?!\d{3}\s*$)")
@@ -110,13 +110,16 @@ def _saved_rollouts(source: str, row: Mapping[str, Any], chat: Chat, strategy: s
     conversations = []
     for saved in row["rollouts"]:
         token_ids, turns = tuple(saved["completion_ids"]), saved.get("turns", ())
+        if "branches" in saved and not turns:  # its agent made no call
+            continue
         rollout = Rollout(
             token_ids,
             tuple(math.nan if logp is None else logp for logp in saved["logps"]),
-            saved["completion"],
+            saved["turn_texts"][-1] if "branches" in saved else saved["completion"],
             saved["finish_reason"],
             row["policy_version"],
             tuple(Turn((turn["start"], turn["stop"]), turn["reward"]) for turn in turns),
+            branches=tuple(Branch(each["start"], each["message"]) for each in saved.get("branches", ())),
         )
         last_turn = list(token_ids[slice(*rollout.written[-1])])
         decodings = (

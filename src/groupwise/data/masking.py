@@ -108,6 +108,8 @@ def rollout_example(
 
     Without a strategy, it trains on exactly the tokens that the policy wrote. Image placeholders are never trained on.
     """
+    if strategy and len(rollout.branches) > 1:
+        raise GroupwiseError("masking_strategy would train some tokens of an episode's branches twice. Remove it.")
     offset, token_ids = len(prompt_ids), (*prompt_ids, *rollout.token_ids)
     written = [(offset + start, offset + stop) for start, stop in rollout.written]
     marked = TokenizedChat("", token_ids, written[0][0], [*in_prompt, *written] if strategy else written)
@@ -129,6 +131,7 @@ def rollout_example(
         images,
         tuple(routes.get(place, b"") for place in places) if routes else (),
         tuple(supports.get(place, b"") for place in places) if supports else (),
+        tuple(offset + branch.start for branch in rollout.branches[1:]),
     )
 
 

@@ -34,7 +34,7 @@ class PromptEncoder:
     chat_template_kwargs: Mapping[str, Any] | None = None
     prompt_template: str | None = None
     tools: Sequence[Mapping[str, Any]] = ()
-    prompt_optional: bool = False  # an environment may supply the prompt
+    prompt_optional: bool = False  # an environment or agent may supply the prompt
     image_encoder: ImageEncoder | None = None  # for a vision-language model
     is_read: Callable[[str], bool] = frozenset().__contains__  # whether a reward or environment names a column
     split_special_tokens: bool = True
@@ -100,6 +100,10 @@ class PromptEncoder:
         if self.image_encoder is not None:
             self.image_encoder.check_marks(self.chat, prompt)
         return prompt
+
+    def row_of(self, prompt: Prompt) -> dict[str, Any]:
+        """Returns a prompt's columns together with the one that it was read from."""
+        return ({self.prompt_column: prompt.content} if prompt.content else {}) | dict(prompt.columns)
 
     def with_images(self, prompt: Prompt) -> Prompt:
         return self.image_encoder.with_images(self.chat, prompt) if self.image_encoder and prompt.pictures else prompt
@@ -180,6 +184,9 @@ class PromptEncoder:
             raise GroupwiseError(
                 f"chat_template_kwargs has no effect on the plain text of {source}. Set use_chat_template."
             )
+        return self.with_bos(source, text)
+
+    def with_bos(self, source: str, text: str) -> list[int]:
         # Only the tokenizer's BOS is wanted: an EOS would end the prompt, and the text may bring its own BOS.
         token_ids, bos = self.chat.encode(source, text)["input_ids"], self.tokenizer.bos_token_id
         return [bos, *token_ids] if self._adds_bos and token_ids[:1] != [bos] else token_ids

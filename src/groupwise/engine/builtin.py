@@ -144,6 +144,9 @@ class BuiltinEngine:
         if self.batch and (longest > self.batch.longest or len(request.stop.ids) > self.batch.stop_ids.shape[1]):
             self._suspend()
             longest += longest // 2  # so that this stays rare
+        if request.make_guide is not None and not self._is_guided:
+            self._suspend()
+            self._is_guided, self._repeats = True, 1
         self._longest, self._most_stop_ids = (
             max(self._longest, longest),
             max(self._most_stop_ids, len(request.stop.ids)),
@@ -275,7 +278,7 @@ class BuiltinEngine:
             batch.guides[slot] = guide
         if prompt.images:
             batch.images[slot] = prompt.images
-        if request.stop.has_strings:
+        if request.stop.strings:
             batch.with_stop_strings.add(slot)
 
     def _unseated(self, batch: _Batch, slot: int) -> Request:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from random import Random
 from typing import Protocol
@@ -46,21 +47,30 @@ class StopRule:
     def __init__(
         self, settings: SamplingParams, declared_ids: Collection[int], tokenizer: PreTrainedTokenizerBase
     ) -> None:
-        self._settings, self._tokenizer = settings, tokenizer
+        self._tokenizer, self.strings = tokenizer, settings.stop_strings
         self.ids = {*declared_ids, *settings.stop_token_ids}
-        self.has_strings = bool(settings.stop_strings)
-        # In tokens. A token has at least one byte. One more is read, since some tokenizers drop a leading space.
-        self.longest_string = max((len(string.encode()) for string in settings.stop_strings), default=0) + 1
+        self._most, self._most_in_a_turn = settings.max_new_tokens, settings.max_turn_tokens or settings.max_new_tokens
+
+    def narrowed(self, strings: Sequence[str], most_in_a_turn: int | None) -> "StopRule":
+        """Returns a rule under which a turn also ends at these strings, or after so many tokens."""
+        rule = copy(self)
+        rule.strings = (*strings, *self.strings)
+        rule._most_in_a_turn = min(self._most_in_a_turn, most_in_a_turn or self._most_in_a_turn)
+        return rule
+
+    @property
+    def longest_string(self) -> int:
+        """In tokens. A token has at least one byte. One more is read, since some tokenizers drop a leading space."""
+        return max((len(string.encode()) for string in self.strings), default=0) + 1
 
     def tokens_left(self, length: int, turn_start: int) -> int:
         """Returns how many more tokens a turn may have, after `length` tokens of the completion."""
-        settings = self._settings
-        return min(settings.max_new_tokens, turn_start + (settings.max_turn_tokens or settings.max_new_tokens)) - length
+        return min(self._most, turn_start + self._most_in_a_turn) - length
 
     def finish_reason(self, token_ids: list[int], turn_start: int) -> FinishReason | None:
         """Returns why the turn that began at `turn_start` has ended, or None if it goes on."""
         tail = token_ids[max(len(token_ids) - self.longest_string, turn_start) :]
-        if token_ids[-1] in self.ids or (self.has_strings and self._end_of_stop_string(self._decode(tail))):
+        if token_ids[-1] in self.ids or (self.strings and self._end_of_stop_string(self._decode(tail))):
             return "stop"
         return None if self.tokens_left(len(token_ids), turn_start) else "length"
 
@@ -80,8 +90,7 @@ class StopRule:
         return text[: self._end_of_stop_string(text)]
 
     def _end_of_stop_string(self, text: str) -> int | None:
-        strings = self._settings.stop_strings
-        return min((text.index(string) + len(string) for string in strings if string in text), default=None)
+        return min((text.index(string) + len(string) for string in self.strings if string in text), default=None)
 
     def _decode(self, token_ids: list[int]) -> str:
         return self._tokenizer.decode(token_ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
@@ -97,7 +106,7 @@ class Request:
     order: int = 0  # an engine serves lower ones first
     banned: tuple[int, ...] = ()  # token ids that it may not draw
     is_an_episode: bool = False  # so that another turn may follow
-    make_guide: MakeGuide | None = None  # if it has a constraint or a thinking budget
+    make_guide: MakeGuide | None = None  # if its turn has a constraint or a thinking budget
     token_ids: list[int] = field(default_factory=list)
     logps: list[float] = field(default_factory=list)
     drawn: int = 0  # how many of its tokens were sampled
@@ -138,7 +147,8 @@ class Request:
         if FORCED in supports:
             logps = [math.nan if each == FORCED else logp for logp, each in zip(logps, supports, strict=True)]
         self.logps += logps
-        self.supports += supports
+        if supports or self.supports:  # only some turns may be narrowed
+            self.supports += [b""] * (self.drawn - len(self.supports)) + [*(supports or [b""] * len(tokens))]
         self.routes += routes
         self.versions += [] if version is None else [version] * len(tokens)
         self.drawn += len(tokens)

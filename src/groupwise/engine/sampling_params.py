@@ -30,7 +30,7 @@ class SamplingParams(Checked):
     max_turn_tokens: int | None = option(None, optional(whole(at_least=1)))
     episode_timeout: float = option(
         300.0, number(above=0, at_most=1e6)
-    )  # seconds that an episode may spend in tools and environment
+    )  # seconds that an episode may spend in tools, environment or agent
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -48,9 +48,13 @@ class SamplingParams(Checked):
         return Filters(self.top_k, self.top_p, self.min_p)
 
     @property
+    def has_filters(self) -> bool:
+        return self.temperature > 0 and self.filters != _NO_FILTERS
+
+    @property
     def corrects_filters(self) -> bool:
         """Whether filters narrow the set that log-probs are normalised over. A greedy choice has no such set."""
-        return self.filter_correction and self.temperature > 0 and self.filters != _NO_FILTERS
+        return self.filter_correction and self.has_filters
 
     @property
     def biasing(self) -> list[str]:

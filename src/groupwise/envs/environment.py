@@ -2,12 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from numbers import Real
 from typing import Any, NamedTuple
 
 from groupwise.calling import own_copy
-from groupwise.errors import GroupwiseError
+from groupwise.errors import GroupwiseError, quoted, warn
 from groupwise.event_loop import Worker
 from groupwise.types import Prompt, find_column
 
@@ -23,10 +23,20 @@ class Outcome(NamedTuple):
 class Environment:
     """One instance of a user's environment, whose results are checked. Create and use it only in `worker`'s jobs."""
 
-    def __init__(self, factory: Callable[[], Any], worker: Worker) -> None:
-        self._instance, self._call = factory(), worker.call
-        if not all(callable(getattr(self._instance, name, None)) for name in ("reset", "step")):
-            raise GroupwiseError(f"An environment needs reset and step methods, and {self._instance!r:.60} lacks one.")
+    def __init__(self, factory: Callable[[], Any], worker: Worker, tools: Collection[str] = ()) -> None:
+        self.instance, self._call = factory(), worker.call
+        self.takes_steps = callable(getattr(self.instance, "step", None))
+        if not callable(getattr(self.instance, "reset", None)) or not (self.takes_steps or tools):
+            raise GroupwiseError(
+                f"An environment needs reset and step methods, and {self.instance!r:.60} lacks one. Only one whose "
+                "class lists tools can do without step."
+            )
+        if not tools and _methods_among(self.instance):
+            warn(
+                "The environment's tools are not offered to the model, since they must be known before it is made. "
+                "List their names in the class, and pass that class, or a functools.partial of it.",
+                on_any_rank=True,
+            )
 
     def reset(self, prompt: Prompt, seed: int) -> str | None:
         """Calls the environment's `reset`, and returns its first observation, if any.
@@ -36,7 +46,7 @@ class Environment:
         """
         offered = own_copy({"seed": seed, "prompt": prompt.content, **prompt.columns})
         arguments: dict[str, Any] = {}
-        for name, parameter in inspect.signature(self._instance.reset).parameters.items():
+        for name, parameter in inspect.signature(self.instance.reset).parameters.items():
             if parameter.kind is parameter.VAR_KEYWORD:
                 arguments = {str(key): value for key, value in offered.items()} | arguments
             elif (column := find_column(prompt.columns, name) or name) in offered:
@@ -46,14 +56,14 @@ class Environment:
                     f"The environment's reset needs {name!r}, and {prompt.source} has no such column. "
                     f"It can name {', '.join(map(str, offered))}."
                 )
-        observation = self._call(self._instance.reset, **arguments)
+        observation = self._call(self.instance.reset, **arguments)
         if not isinstance(observation, str | None):
             raise GroupwiseError(f"The environment's reset must return text or None, not {observation!r:.60}.")
         return observation
 
     def step(self, action: str) -> Outcome:
         """Passes the model's text to the environment's `step`. A malformed result raises `ProtocolError`."""
-        match result := self._call(self._instance.step, action):
+        match result := self._call(self.instance.step, action):
             case (str() | None as observation, reward, done) if (
                 _is_reward(reward) and _is_flag(done) and (observation is not None or done)
             ):
@@ -66,7 +76,7 @@ class Environment:
         )
 
     def close(self) -> None:
-        if callable(close := getattr(self._instance, "close", None)):
+        if callable(close := getattr(self.instance, "close", None)):
             self._call(close)
 
 
@@ -74,6 +84,23 @@ class ProtocolError(GroupwiseError):
     """The error for an environment that breaks the protocol. No episode could avoid it, so it ends the run."""
 
     culprits = ("environment",)
+
+
+def listed_tools(factory: Any) -> dict[str, Callable[..., Any]]:
+    """Returns, by name, the methods that an environment's class lists in `tools`, as names or as themselves."""
+    kind = getattr(factory, "func", factory)
+    if not isinstance(kind, type) or not (methods := _methods_among(kind)):
+        return {}
+    if len(methods) < len(listed := set(kind.tools)):  # type: ignore[attr-defined]
+        stray = next(each for each in listed if getattr(each, "__name__", each) not in methods)
+        raise GroupwiseError(f"{kind.__name__}.tools lists {quoted(stray)}, which is not one of its methods.")
+    return methods
+
+
+def _methods_among(owner: Any) -> dict[str, Callable[..., Any]]:
+    listed = getattr(owner, "tools", None)
+    names = (getattr(each, "__name__", each) for each in (listed if isinstance(listed, list | tuple) else ()))
+    return {name: method for name in names if isinstance(name, str) and callable(method := getattr(owner, name, None))}
 
 
 def reset_takes_column(factory: Any, column: str) -> bool:

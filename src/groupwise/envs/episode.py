@@ -10,14 +10,14 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import Any, Protocol
 
-from groupwise.calling import described
+from groupwise.calling import described, own_copy
 from groupwise.engine.request import Request
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.envs.environment import Environment, ProtocolError
 from groupwise.envs.tools import Toolbox, failure
 from groupwise.errors import GroupwiseError
 from groupwise.event_loop import Worker
-from groupwise.types import FinishReason, Group, Message, Prompt, Rollout, ToolOutcome, Turn, shared_length
+from groupwise.types import Episode, FinishReason, Group, Message, Prompt, Rollout, ToolOutcome, Turn, shared_length
 
 _LONG_REPLY = 2000  # characters
 
@@ -56,6 +56,8 @@ class EpisodeConfig:
         None  # in place of EpisodeRunner, called in the order of the rollouts
     )
     on_error: str | float = "stop"  # when the environment's step raises: as on_reward_error
+    row_of: Callable[[Prompt], dict[str, Any]] = lambda prompt: dict(prompt.columns)
+    keeps_episodes: bool = False  # in their rollouts, for the rewards
     warned: set[str] = field(default_factory=set)  # the sources of oversized replies that have had their warning
 
 
@@ -85,6 +87,8 @@ class EpisodeRunner:
         self._worker = self._worker_class()
         self._environment: Environment | None = None
         self._turns: list[Turn] = []
+        is_read = config.keeps_episodes or config.toolbox.takes_the_episode
+        self._episode = Episode(own_copy(config.row_of(request.prompt)) if is_read else {})
         self._messages: list[Message] = []
         self._spent = 0.0
         self.pending: Future = Future()
@@ -98,7 +102,8 @@ class EpisodeRunner:
         def job() -> str | None:
             if self._config.environment is None:
                 return None
-            self._environment = Environment(self._config.environment, self._worker)
+            self._environment = Environment(self._config.environment, self._worker, self._config.toolbox.methods)
+            self._episode.environment = self._environment.instance
             return self._environment.reset(self.request.prompt, seed)
 
         self._submit(job)
@@ -138,7 +143,7 @@ class EpisodeRunner:
         self._messages.append(message)
         span = (start, len(request.token_ids))
         self._turns.append(Turn(span, tool_calls=len(calls) + malformed, text=text if calls else None))
-        if not calls and not malformed and self._environment is None:
+        if not calls and not malformed and not (self._environment and self._environment.takes_steps):
             return self._end(request.finish_reason)
         self._submit(lambda: self._reply(text, calls, malformed))
 
@@ -179,7 +184,14 @@ class EpisodeRunner:
 
     def rollout(self, policy_version: int) -> Rollout:
         rollout, error = self.request.rollout(policy_version), self.trouble and f"An episode {self.trouble}"
-        return replace(rollout, turns=tuple(self._turns), messages=tuple(self._messages), error=error)
+        return replace(
+            rollout, turns=tuple(self._turns), messages=tuple(self._messages), error=error, episode=self.kept
+        )
+
+    @property
+    def kept(self) -> Episode | None:
+        """What the rewards get as `episode`, if any names it."""
+        return self._episode if self._config.keeps_episodes else None
 
     def close(self) -> Future | None:
         """Starts closing the environment.
@@ -203,7 +215,7 @@ class EpisodeRunner:
         reply = Reply()
         for call in calls:
             name = call["function"]["name"]
-            result = self._config.toolbox.run(name, call["function"]["arguments"], self._worker)
+            result = self._config.toolbox.run(name, call["function"]["arguments"], self._worker, self._episode)
             reply.messages.append({"role": "tool", "name": name, "tool_call_id": call["id"], "content": result.text})
             reply.tool_failures += result.failed
             reply.tool_outcomes += result.outcomes

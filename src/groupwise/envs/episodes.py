@@ -12,7 +12,7 @@ from groupwise.engine.request import Request
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.envs.episode import EpisodeConfig, EpisodeRunner, grouped
 from groupwise.errors import warn
-from groupwise.types import Group, Prompt, Rollout
+from groupwise.types import Episode, Group, Prompt, Rollout
 
 # In all, a batch waits this long for replies while other episodes could go on. Quick tools then join the next step, so
 # that their timing does not change what is computed together, nor with that the rounding.
@@ -90,6 +90,9 @@ class Episodes:
         else:
             self._waiting.add(episode)
             self._watch(episode)
+
+    def episode_of(self, request: Request) -> Episode | None:
+        return self._episodes[request].kept
 
     def groups(self) -> list[Group]:
         """Returns the finished episodes as groups of rollouts, and warns of failures and oversized replies."""

@@ -76,7 +76,7 @@ class Evaluation:
         names = [name for name in self.settings.names() if name not in ("episode_timeout", *_UNTRAINED, *unset)]
         settings = {name: getattr(self.settings, name) for name in names}
         rules = self._samples, self._threshold, self._judged_by, self._vote and name_of(self._vote), settings
-        return digest([rules, [digest(contents_of(prompt, self._task.scorer.reads)) for prompt in prompts]])
+        return digest([rules, [digest(contents_of(prompt, self._task.reads)) for prompt in prompts]])
 
     def measure(
         self, worker: RolloutWorker, step: int, weights: Sequence[float] | None, *, collects_records: bool = False
@@ -160,12 +160,13 @@ class Evaluation:
         return self._task.feed(self._data, self.settings, False)
 
     def _names_of(self, prompts: Sequence[Prompt]) -> list[str]:
-        """Returns a name for each row, which its copies share, unless an environment draws a task for each."""
-        scorer, episodes = self._task.scorer, self._task.episodes
+        """Returns a name for each row, which its copies share, unless an environment or agent draws a task for each."""
+        task, episodes = self._task, self._task.episodes
         seeded = episodes is not None and episodes.environment is not None and may_read_seed(episodes.environment)
+        seeded |= task.agent is not None and task.agent.agent.names("seed")
 
         def matters(column: str) -> bool:
-            return scorer.reads(column) and (scorer.names_column(column) or str(column).lower() not in _ROW_IDS)
+            return task.reads(column) and (task.names_column(column) or str(column).lower() not in _ROW_IDS)
 
         def name(prompt: Prompt) -> str:
             draws_a_task = seeded and find_column(prompt.columns, "seed") is None
@@ -214,4 +215,5 @@ def _judged_by(scorer: Scorer, success_reward: str | None, threshold: float | No
         return {"": success_reward}
     if len(scorer.correctness_names) == 1:
         return {"": scorer.correctness_names[0]}
-    return {"": scorer.names[0]} if len(scorer.names) == 1 else {f"rewards/{name}/": name for name in scorer.names}
+    names = scorer.main_names
+    return {"": names[0]} if len(names) == 1 else {f"rewards/{name}/": name for name in names}

@@ -93,6 +93,7 @@ class Batch:
         numbers: dict[Support, int] = {}
         supports = [[numbers.setdefault(each, len(numbers)) for each in row] for row in self.supports]
         state = {key: getattr(self, name) for key, name in _STORED.items()} | {"rows": rows, "images": by_key}
+        state |= {"starts": [row.starts for row in self.rows]} if any(row.starts for row in self.rows) else {}
         return state | ({"supports": supports, "sets": list(numbers)} if numbers else {})
 
     @classmethod
@@ -104,8 +105,9 @@ class Batch:
             sets, numbers = state.get("sets"), state.get("supports")
             supports += (tuple(sets[each] for each in numbers[n]) if sets and numbers else () for n in chosen)
             images = {key: Images(int(key), places, inputs) for key, (places, inputs) in state["images"].items()}
-            stored = map(state["rows"].__getitem__, chosen)
-            rows += (Row(prompt, completion, scored, images.get(key)) for prompt, completion, scored, key in stored)
+            for n in chosen:
+                *tokens, key = state["rows"][n]
+                rows.append(Row._make([*tokens, images.get(key), (), state["starts"][n] if "starts" in state else ()]))
             for key, pieces in fields.items():
                 values = state[key]
                 pieces.append(values[chosen] if torch.is_tensor(values) else values and [values[n] for n in chosen])
@@ -177,4 +179,5 @@ def _row(example: Example, whole: bool) -> Row:
     start = min(example.prompt_length, end - 1)
     # A row's last token is never an input, so a whole one gets a filler.
     completion = (*example.token_ids[start:], 0) if whole else example.token_ids[start:end]
-    return Row.of(example.token_ids[:start], example.images, completion, example.trained)
+    row = Row.of(example.token_ids[:start], example.images, completion, example.trained)
+    return row._replace(starts=tuple(each for each in example.starts if each < end))

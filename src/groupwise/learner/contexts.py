@@ -7,6 +7,7 @@ pass a filter.
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,38 +16,53 @@ from groupwise.learner.batch import Batch
 from groupwise.model.prefix_tree import PrefixTree
 
 
+class _Sequence(NamedTuple):
+    """A row, or one of its branches."""
+
+    row: int
+    column: int  # of its first scored token
+    tokens: tuple[int, ...]
+    ends: list[int]  # of each scored token's context
+
+
 def one_for_each_context(batch: Batch, values: Tensor, rows: Sequence[int], *, and_token: bool = False) -> Tensor:
     """Returns `values`, made equal wherever the ranks' `rows` score a token, or the same token, after the same tokens.
 
     Each gets the largest of them.
     """
-    sequences = [batch.rows[row].prompt + batch.rows[row].completion for row in rows]
-    ends = [[place + and_token for place in batch.rows[row].scored] for row in rows]
+    sequences = []
+    for row in rows:
+        column = 0
+        for branch in batch.rows[row].branches:
+            ends = [place + and_token for place in branch.scored]
+            sequences.append(_Sequence(row, column, branch.prompt + branch.completion, ends))
+            column += len(ends)
     values = values.clone()
     if rows:
-        nodes, chosen = (tree := PrefixTree.of(sequences)).scoring_nodes(ends), torch.zeros_like(batch.trained)
-        chosen[rows] = batch.trained[rows]
+        tree, chosen = PrefixTree.of([each.tokens for each in sequences]), torch.zeros_like(batch.trained)
+        nodes, chosen[rows] = tree.scoring_nodes([each.ends for each in sequences]), batch.trained[rows]
         by_node = values.new_zeros(len(tree)).scatter_reduce(0, nodes, values[chosen], "amax", include_self=False)
         values.masked_scatter_(chosen, by_node[nodes])
     if batch.share.exchange is not None:
-        _agree_across_ranks(batch, values, list(zip(rows, sequences, ends, strict=True)))
+        _agree_across_ranks(batch, values, sequences)
     return values
 
 
-def _agree_across_ranks(batch: Batch, values: Tensor, rows: list[tuple[int, tuple[int, ...], list[int]]]) -> None:
+def _agree_across_ranks(batch: Batch, values: Tensor, sequences: list[_Sequence]) -> None:
     """Exchanges the values of contexts that several ranks have, as when a prompt comes twice in a batch.
 
     Contexts go by their hash. Each round covers twice as many tokens as the last, and only the rows that have met
     another rank's so far. With distinct prompts, one value for each row is all that is sent.
     """
-    latest = dict.fromkeys((row for row, _, _ in rows), 0)  # the hash of each row's last context
+    latest = dict.fromkeys((each[:2] for each in sequences), 0)  # the hash of each one's last context
     for start in (2**power - 1 for power in count()):
         own, cells = dict[int, float](), list[tuple[int, int, int]]()
-        for row, tokens, ends in rows:
-            for column, value in enumerate(values[row, start : min(2 * start + 1, len(ends))].tolist(), start):
-                latest[row] = hash((latest[row], tokens[ends[column - 1] if column else 0 : ends[column]]))
-                own[latest[row]] = value
-                cells.append((row, column, latest[row]))
+        for row, first, tokens, ends in sequences:
+            covered = values[row, first:][start : min(2 * start + 1, len(ends))]
+            for place, value in enumerate(covered.tolist(), start):
+                context = hash((latest[row, first], tokens[ends[place - 1] if place else 0 : ends[place]]))
+                latest[row, first], own[context] = context, value
+                cells.append((row, first + place, context))
         if not any(sent := batch.share.gather(own)):
             return
         found = defaultdict(list)
@@ -56,4 +72,4 @@ def _agree_across_ranks(batch: Batch, values: Tensor, rows: list[tuple[int, tupl
         for row, column, context in cells:
             if len(found[context]) > 1:
                 values[row, column] = max(found[context])
-        rows = [each for each in rows if len(found[latest[each[0]]]) > 1]
+        sequences = [each for each in sequences if len(found[latest[each[:2]]]) > 1]

@@ -5,6 +5,7 @@ which runs the model's own forward pass on padded rows.
 """
 
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
@@ -36,13 +37,14 @@ Result = TypeVar("Result")
 
 
 class Row(NamedTuple):
-    """One sequence to compute log-probs for: a prompt, its completion and any images."""
+    """One row to compute log-probs for: a prompt, its completion and any images."""
 
     prompt: TokenIds  # each image placeholder is replaced by the key of `images`
     completion: TokenIds
     chosen: tuple[int, ...] = ()  # positions to score, counted from the prompt's start; by default the completion
     images: Images | None = None
     routes: tuple[bytes, ...] = ()  # the experts to replay before each scored token, or nothing where they are unknown
+    starts: tuple[int, ...] = ()  # positions at which another sequence begins, which sees nothing before it
 
     @classmethod
     def of(
@@ -61,6 +63,20 @@ class Row(NamedTuple):
         """Returns the token ids at the `scored` positions."""
         token_ids = self.prompt + self.completion
         return [token_ids[place] for place in self.scored]
+
+    @property
+    def branches(self) -> list["Row"]:
+        """Returns a row for each of its sequences that has a scored token. The model is run on these."""
+        if not self.starts:
+            return [self]
+        token_ids, scored, branches = self.prompt + self.completion, self.scored, []
+        has_filler = len(token_ids) > scored[-1] + 1  # which makes its last token an input too
+        for start, stop in pairwise((0, *self.starts, len(token_ids) - has_filler)):
+            own = slice(bisect_left(scored, start), bisect_left(scored, stop))
+            if chosen := tuple(place - start for place in scored[own]):
+                tokens = (*token_ids[start:stop], 0) if has_filler else token_ids[start : start + chosen[-1] + 1]
+                branches.append(Row(tokens[: chosen[0]], tokens[chosen[0] :], chosen, routes=self.routes[own]))
+        return branches
 
     @property
     def inputs(self) -> TokenIds:
@@ -149,6 +165,7 @@ class Policy(ABC):
         self, rows: Sequence[Row], temperature: float, checkpointing: float, read: Callable[[Logits], Result]
     ) -> Result:
         self.model.eval()
+        rows = branches_of(rows)
         checkpointed = self.layers[: round(checkpointing * len(self.layers))]
         if self.checkpoints_pictures and any(row.images for row in rows):
             checkpointed += vision_layers(self.model)
@@ -226,31 +243,32 @@ class TreePolicy(Policy):
 
     def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
         parts: list[list[int]] = []
-        used, last = 0, rows[0].keys if rows else ()
+        used, last = 0, rows[0].branches[0].keys if rows else ()
         for _, members in groupby(sorted(range(len(rows)), key=rows.__getitem__), lambda index: rows[index].prompt):
             group = list(members)
-            inputs = [rows[index].keys for index in group]
-            costs = [
-                len(row) - shared_length(before, row) for before, row in zip([last, *inputs], inputs, strict=False)
-            ]
+            inputs = [rows[index].branches[0].keys for index in group]
+            # A row's later branches are counted as if no other row shared them.
+            alone = [self.computed_tokens([rows[index]]) for index in group]
+            costs = [size - shared_length(*pair) for size, pair in zip(alone, pairwise([last, *inputs]), strict=True)]
             # A group that would fit on its own is not cut in two, since each half would compute the prompt.
-            starts_afresh = used + sum(costs) > token_budget >= len(inputs[0]) + sum(costs[1:])
-            for index, row, cost in zip(group, inputs, costs, strict=True):
+            starts_afresh = used + sum(costs) > token_budget >= alone[0] + sum(costs[1:])
+            for index, row, size, cost in zip(group, inputs, alone, costs, strict=True):
                 if not parts or starts_afresh or used + cost > token_budget:
                     parts.append([])
-                    used, cost, starts_afresh = 0, len(row), False
+                    used, cost, starts_afresh = 0, size, False
                 parts[-1].append(index)
                 used, last = used + cost, row
         return parts
 
     def computed_tokens(self, rows: Sequence[Row]) -> int:
-        ordered = [(), *sorted(row.keys for row in rows)]
+        ordered = [(), *sorted(row.keys for row in branches_of(rows))]
         return sum(len(row) - shared_length(before, row) for before, row in pairwise(ordered))
 
     def copies(self, rows: Sequence[Row]) -> Tensor:
-        return torch.cat(_tree_of(rows).paths).bincount()
+        return torch.cat(_tree_of(branches_of(rows)).paths).bincount()
 
     def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
+        rows = branches_of(rows)
         return _tree_of(rows).scoring_nodes([row.scored for row in rows])
 
     def _forward(self, rows: Sequence[Row], temperature: float, read: Callable[[Logits], Result]) -> Result:
@@ -267,6 +285,10 @@ class TreePolicy(Policy):
 
     def _recomputing(self, layer: nn.Module) -> AbstractContextManager[None]:
         return self.backbone.scoring(layer, compiling=False)
+
+
+def branches_of(rows: Sequence[Row]) -> list[Row]:
+    return [branch for row in rows for branch in row.branches]
 
 
 def targets_of(rows: Sequence[Row]) -> Tensor:
@@ -288,27 +310,33 @@ class PlainPolicy(Policy):
     reason: str = ""  # why the model cannot use the prefix tree
 
     def split(self, rows: Sequence[Row], token_budget: int) -> list[list[int]]:
-        lengths = [len(row.inputs) for row in rows]
+        lengths = [[len(branch.inputs) for branch in row.branches] for row in rows]
         parts: list[list[int]] = []
-        for index in sorted(range(len(rows)), key=lengths.__getitem__):
+        count = 0  # of the last part's sequences
+        for index in sorted(range(len(rows)), key=lambda index: max(lengths[index])):
             # Each model batches images in a way of its own, so a row that has any goes alone.
             if (
                 not parts
-                or (len(parts[-1]) + 1) * lengths[index] > token_budget
+                or (count + len(lengths[index])) * max(lengths[index]) > token_budget
                 or rows[index].images
                 or rows[parts[-1][0]].images
             ):
                 parts.append([])
+                count = 0
             parts[-1].append(index)
+            count += len(lengths[index])
         return parts
 
     def computed_tokens(self, rows: Sequence[Row]) -> int:
+        rows = branches_of(rows)
         return len(rows) * max(len(row.inputs) for row in rows)
 
     def copies(self, rows: Sequence[Row]) -> Tensor:
+        rows = branches_of(rows)
         return pad_sequence([torch.ones(len(row.inputs), dtype=torch.long) for row in rows], batch_first=True).flatten()
 
     def scoring_nodes(self, rows: Sequence[Row]) -> Tensor:
+        rows = branches_of(rows)
         width = max(len(row.inputs) for row in rows)
         return torch.tensor([number * width + place - 1 for number, row in enumerate(rows) for place in row.scored])
 

@@ -1,4 +1,4 @@
-"""Fingerprints of rewards, tools and environments, by which a run notices that its task has changed.
+"""Fingerprints of rewards, tools, environments and agents, by which a run notices that its task has changed.
 
 A user's function counts by its code, without comments, layout and type hints, and by the value of all that it can read:
 helpers, variables, arguments, and the fields that it names. A built-in counts by its name and settings.
@@ -60,6 +60,7 @@ def fingerprints(task: Task) -> dict[str, str]:
         # The model reads a tool's docstring and type hints in its schema.
         parts |= {f"tool {name}": [function, digest(schema)] for (name, function), schema in tools}
         parts |= {"environment": [episodes.environment]} if episodes.environment else {}
+    parts |= {"agent": [task.agent.agent.definition]} if task.agent else {}
     return _fingerprints(parts)
 
 

@@ -13,6 +13,8 @@ from groupwise import rewards as built_in
 from groupwise.calling import name_of
 from groupwise.config import TrainConfig
 from groupwise.data.source import sources_of
+from groupwise.envs.agents.agent import Agent
+from groupwise.envs.agents.command import CommandAgent
 from groupwise.envs.open_env import OpenEnv
 from groupwise.evaluation.sets import named_sets
 from groupwise.files import files_in
@@ -60,8 +62,12 @@ class RecipeWriter:
             recipe[key] = None if given[key] is None else self._data(key, given[key], self._inputs["data"])
         recipe["rewards"] = [self._function("reward", each.function) for each in task.scorer.rewards.values()]
         if (episodes := task.episodes) is not None:
-            recipe["tools"] = [self._function("tool", each) for each in episodes.toolbox.functions.values()]
+            tools = episodes.toolbox
+            recipe["tools"] = [
+                self._function("tool", each) for name, each in tools.functions.items() if name not in tools.methods
+            ]
             recipe["environment"] = episodes.environment and self._function("environment", episodes.environment)
+        recipe["agent"] = task.agent and self._agent(task.agent.agent)
         recipe["optimizer"] = given["optimizer"] and self._function("optimizer", given["optimizer"])
         recipe["evaluate"] = self._evaluation(given["evaluate"])
         recipe["objective"] = self._objective(objective, config)
@@ -152,6 +158,17 @@ class RecipeWriter:
             if (usual := Objective.preset(name).options).keys() == options.keys():
                 written.append({"preset": name} | {k: v for k, v in options.items() if v != usual[k]})
         return self._plain("objective", min(written, key=len, default={"preset": "grpo"} | options))
+
+    def _agent(self, agent: Agent) -> Any:
+        if not isinstance(agent, CommandAgent):
+            return self._function("agent", agent.definition)
+        if (hidden := flags_without_secrets(tuple(agent.words))) != tuple(agent.words):
+            return self._missing(f"the agent's command with its key: {' '.join(hidden)}")
+        own = {word: Path(word).resolve() for word in agent.files}
+        copies = {
+            word: self._copied(path, "")[:-1] if path.suffix == ".py" else str(path) for word, path in own.items()
+        }
+        return {"command": [copies.get(word, word) for word in agent.words]}
 
     def _function(self, kind: str, function: Any) -> Any:
         what = "the environment" if kind == "environment" else f"the {kind} {name_of(function)}"

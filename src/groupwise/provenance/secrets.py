@@ -26,7 +26,7 @@ _WELL_KNOWN = re.compile(
     r"|AIza[\w-]{35})"
 )
 _SECRET_FLAG = re.compile(r"--[\w-]*(?:token|key|secret|password)", re.I)
-_PLACEHOLDERS = ("EMPTY", "none", "")  # which clients of a local server are given
+_PLACEHOLDERS = ("EMPTY", "none", "", "Bearer ")  # which clients of a local server are given, or that precede a key
 _TEXT_TOKENS = ("STRING", "COMMENT", "FSTRING_MIDDLE")
 
 

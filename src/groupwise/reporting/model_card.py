@@ -62,6 +62,8 @@ def _paragraphs(run: Path, step: int, folder: Path, dtype: str) -> Iterator[str]
         yield _block("json", json.dumps(narrowing, indent=2, ensure_ascii=False))
     if "environment" in recipe:
         yield f"It was trained on episodes in the environment {_code(recipe['environment'])}."
+    if "agent" in recipe:
+        yield f"It was trained in the agent {_code(recipe['agent'])}, whose prompts and tools the call below lacks."
     has_vision = any("images" in each for each in groups) or any(folder.glob("*processor_config.json"))
     tools, before = inputs.get("tools"), ""
     if listing := inputs.get("tools_as_text"):

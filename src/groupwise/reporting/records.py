@@ -76,11 +76,15 @@ def held_out_records(
 
 def _episode(rollout: Rollout) -> dict[str, Any]:
     turns = [{"start": turn.span[0], "stop": turn.span[1], "reward": turn.reward} for turn in rollout.turns]
-    return {"turns": turns, **_messages(rollout)} if turns else {}
+    return {"turns": turns, **_messages(rollout)} if turns or rollout.result else {}
 
 
 def _messages(rollout: Rollout) -> dict[str, Any]:
     texts = [turn.text for turn in rollout.turns]
+    if rollout.result is not None:
+        places, branches = [turn.message for turn in rollout.turns], [each._asdict() for each in rollout.branches]
+        tree = {"messages": rollout.messages, "turn_texts": texts, "turn_messages": places, "branches": branches}
+        return tree | ({"error": rollout.error} if rollout.error else {})
     return {"messages": rollout.messages, **({"turn_texts": texts} if any(texts) else {})} if texts else {}
 
 

@@ -17,17 +17,19 @@ class RolloutCounts(NamedTuple):
     turns: int
     tool_calls: int
     tool_failures: int
+    later_branches: int
 
     @classmethod
     def of(cls, rollout: Rollout) -> "RolloutCounts":
         return cls(
-            sum(stop - start for start, stop in rollout.written),
+            sum(stop - start for start, stop in rollout.written) if rollout.branches or not rollout.result else 0,
             rollout.truncated,
             rollout.failed,
             rollout.oversized_reply is not None,
             len(rollout.turns),
             sum(turn.tool_calls for turn in rollout.turns),
             sum(turn.tool_failures for turn in rollout.turns),
+            len(rollout.branches[1:]),
         )
 
 
@@ -55,4 +57,15 @@ def episode_metrics(rollouts: Sequence[RolloutCounts], *, tools: bool) -> dict[s
     return metrics | {
         "tools/call_frequency": calls / len(rollouts),
         "tools/failure_frequency": failures / max(calls, 1),
+    }
+
+
+def agent_metrics(rollouts: Sequence[RolloutCounts]) -> dict[str, float]:
+    """Adds how often a call after an episode's first could not go on from an earlier one."""
+    metrics, branching = episode_metrics(rollouts, tools=True), sum(each.later_branches for each in rollouts)
+    del metrics["episodes/oversized_replies"]
+    later_calls = sum(max(each.turns - 1, 0) for each in rollouts)
+    return metrics | {
+        "episodes/branching_calls": branching,
+        "episodes/branching_ratio": branching / max(later_calls, 1),
     }

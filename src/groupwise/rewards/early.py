@@ -46,4 +46,4 @@ class EarlyCalls:
 
 def _key(name: str, prompt: Prompt, rollout: Rollout) -> Hashable:
     row = prompt.source, id(prompt.columns), prompt.token_ids
-    return name, row, rollout.token_ids, rollout.text, rollout.finish_reason, repr(rollout.messages)
+    return name, row, id(rollout.result), rollout.token_ids, rollout.text, rollout.finish_reason, repr(rollout.messages)

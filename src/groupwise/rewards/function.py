@@ -2,7 +2,7 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from decimal import Decimal
 from functools import partial, wraps
 from itertools import chain, groupby
@@ -20,13 +20,21 @@ Factory = TypeVar("Factory", bound=Callable[..., Any])
 
 
 def _messages(_: Prompt, rollout: Rollout) -> list[Any]:
-    return own_copy(list(rollout.messages)) or [{"role": "assistant", "content": rollout.text}]
+    said = () if rollout.agent_failed else rollout.messages
+    return own_copy(list(said)) or [{"role": "assistant", "content": rollout.text}]
+
+
+def _as_in_trl(prompt: Prompt, rollout: Rollout) -> Any:
+    """Returns a batch reward's completion: text for a plain prompt, and otherwise messages."""
+    if rollout.result is not None:
+        return rollout.text if isinstance(prompt.content, str) else [{"role": "assistant", "content": rollout.text}]
+    return rollout.text if isinstance(prompt.content, str) and not rollout.messages else _messages(prompt, rollout)
 
 
 def _said(_: Prompt, rollout: Rollout) -> str:
     """Returns the completion's text without tool calls, whose arguments could be mistaken for an answer."""
     last = next((each for each in reversed(rollout.messages) if each["role"] == "assistant"), {})
-    return last["content"] if "tool_calls" in last else rollout.text
+    return last["content"] if "tool_calls" in last and rollout.result is None else rollout.text
 
 
 _PER_COMPLETION: dict[str, Callable[[Prompt, Rollout], Any]] = {
@@ -38,9 +46,7 @@ _PER_COMPLETION: dict[str, Callable[[Prompt, Rollout], Any]] = {
 }
 _PER_BATCH: dict[str, Callable[[Prompt, Rollout], Any]] = {
     "prompts": _PER_COMPLETION["prompt"],
-    "completions": lambda prompt, rollout: (
-        rollout.text if isinstance(prompt.content, str) and not rollout.messages else _messages(prompt, rollout)
-    ),
+    "completions": _as_in_trl,
     "completion_ids": _PER_COMPLETION["completion_ids"],
     "finish_reasons": _PER_COMPLETION["finish_reason"],
 }
@@ -51,6 +57,7 @@ _PER_GROUP: dict[str, Callable[[Prompt, Rollout], Any]] = {
     "completion_messages": _messages,
     "finish_reasons": _PER_COMPLETION["finish_reason"],
 }
+EPISODE = "episode"  # a column of this name comes first, so it is not reserved
 _BATCH_EXTRAS = ("trainer_state", "log_metric", "log_extra")
 # verl's compute_score names the completion solution_str, and finds its gold answer inside another column.
 _VERL_COMPLETION, _VERL_GOLD, _VERL_GOLD_HOME = "solution_str", "ground_truth", "reward_model"
@@ -146,6 +153,10 @@ class RewardFunction:
         return not self.per_completion and self._wants("trainer_state")
 
     @property
+    def names_the_episode(self) -> bool:
+        return EPISODE in self._named
+
+    @property
     def can_run_in_a_worker(self) -> bool:
         return not self.is_async and not getattr(self._inner, "holds_a_model", False)
 
@@ -158,16 +169,27 @@ class RewardFunction:
         """Returns whether the function may read this column, by name or through **kwargs."""
         return self._takes_everything or self.names(column) or (self.checks_correctness and column == "choices")
 
-    def check_columns(self, prompt: Prompt) -> None:
-        """Refuses a row that lacks a column which the function needs, or whose gold answer a built-in cannot read."""
-        columns = self._columns(prompt)
-        for name in self._named:
-            if name in self._required and name not in self._offered and name not in columns:
-                raise GroupwiseError(
-                    f"Reward {self.name!r} needs {name!r}, and {prompt.source} has no such column. "
-                    f"It can name {', '.join([*self._offered, *map(str, prompt.columns)])}."
-                )
-        self.check_answers([prompt.columns], lambda _: prompt.source)
+    def check_columns(self, prompt: Prompt, others: Collection[str] = (), but: str = "") -> None:
+        """Refuses a row that lacks a column which the function needs, and that is not among the `others` it gets."""
+        if (name := self._lacking(prompt, others)) is not None:
+            raise GroupwiseError(
+                f"Reward {self.name!r} needs {name!r}, and {prompt.source} has no such column{but}. "
+                f"It can name {', '.join([*self._offered, *map(str, prompt.columns), *others])}."
+            )
+
+    def can_be_tried(self, prompt: Prompt, rollout: Rollout) -> bool:
+        """Returns False if it may read an episode's state or the keys that an agent returns."""
+        if rollout.result is not None:
+            return not self._takes_everything and self._lacking(prompt, ()) is None
+        return not (rollout.episode and self.names_the_episode and EPISODE not in self._columns(prompt))
+
+    def can_score(self, prompt: Prompt, rollout: Rollout) -> bool:
+        """Returns False if it needs a key of an agent's result, and that agent has failed and so returned none."""
+        if rollout.result is None or self._lacking(prompt, rollout.result.columns) is None:
+            return True
+        if not rollout.failed:
+            self.check_columns(prompt, rollout.result.columns, ", nor did the agent return that key")
+        return False
 
     def check_answers(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
         """Refuses a gold answer that a built-in cannot read. The rows have the same columns."""
@@ -192,15 +214,19 @@ class RewardFunction:
 
         The arguments are copies, so a reward may change them.
         """
-        rows = range(len(pairs)) if rows is None else rows
+        if not (rows := [row for row in (range(len(pairs)) if rows is None else rows) if self.can_score(*pairs[row])]):
+            return []
         arguments = [self._arguments(*pairs[row]) for row in rows]
         if self.per_completion:
             loggers = ["log_metric"] * ("log_metric" in self._named)
             return [Call(self.name, [row], each, loggers) for row, each in zip(rows, arguments, strict=True)]
         if not self.per_group:
             return [self._batch_call(rows, arguments, state)]
-        groups = groupby(zip(rows, arguments, strict=True), lambda each: id(pairs[each[0]][0]))
-        return [self._batch_call([r for r, _ in own], [a for _, a in own], state) for own in ([*g] for _, g in groups)]
+        by_row, calls = dict(zip(rows, arguments, strict=True)), []
+        for own in ([*group] for _, group in groupby(rows, lambda row: id(pairs[row][0]))):
+            once = {"prompt", "think_prefilled", *self._columns(pairs[own[0]][0])}  # the row's own values
+            calls.append(self._batch_call(own, [by_row[row] for row in own], state, once))
+        return calls
 
     def scores(self, outcome: Outcome) -> list[float | None]:
         """Validates a call's result and returns its scores.
@@ -224,16 +250,23 @@ class RewardFunction:
             ]
         return [self._score(record["score"]) for record in records]
 
-    def _batch_call(self, rows: Sequence[int], arguments: Sequence[Mapping[str, Any]], state: Any) -> Call:
+    def _lacking(self, prompt: Prompt, others: Collection[str]) -> str | None:
+        known = {*self._offered, *self._columns(prompt), *others}
+        return next((name for name in self._named if name in self._required and name not in known), None)
+
+    def _batch_call(
+        self, rows: Sequence[int], arguments: Sequence[Mapping[str, Any]], state: Any, once: Collection[str] = ()
+    ) -> Call:
         columns = {name: [each.get(name) for each in arguments] for name in dict.fromkeys(chain(*arguments))}
-        if self.per_group:  # the row's own values come once
-            columns |= {name: each for name, each in arguments[0].items() if name == "prompt" or name not in _PER_GROUP}
+        columns |= {name: each for name, each in arguments[0].items() if name in once}
         columns |= {"trainer_state": state} if self._wants("trainer_state") else {}
         return Call(self.name, rows, columns, list(filter(self._wants, ("log_metric", "log_extra"))))
 
     def _arguments(self, prompt: Prompt, rollout: Rollout) -> dict[str, Any]:
         fields = {name: read(prompt, rollout) for name, read in self._fields.items() if self._wants(name)}
-        return own_copy(self._columns(prompt)) | fields
+        returned = {k: v for k, v in rollout.result.columns.items() if self._wants(k)} if rollout.result else {}
+        episode = {EPISODE: rollout.episode} if rollout.episode and self.names_the_episode else {}
+        return episode | own_copy(returned | self._columns(prompt)) | fields
 
     def _columns(self, prompt: Prompt) -> dict[str, Any]:
         columns = {str(name): value for name, value in prompt.columns.items() if self._wants(name)}

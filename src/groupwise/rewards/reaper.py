@@ -1,19 +1,39 @@
-"""Kills reward workers and every process that they started.
+"""Kills reward workers or agents' programs, and every process that they started.
 
 Run as a program, it does so when the trainer dies, even of SIGKILL. The processes are found by an environment variable,
 which a process keeps when it leaves its parent or its session.
 """
 
 import os
+import subprocess
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from time import sleep
 
 import psutil
 
-VARIABLE = "GROUPWISE_REWARD_WORKER"
+VARIABLE = "GROUPWISE_CHILD"
 
 _POLL_SECONDS = 0.2
+
+
+@contextmanager
+def watching(mark: str) -> Iterator[None]:
+    """Kills the marked processes at the end of the block, or when this process dies within it."""
+    reaper = subprocess.Popen([sys.executable, "-P", __file__, str(os.getpid()), mark], start_new_session=True)
+    try:
+        yield
+    finally:
+        kill_marked(mark)
+        reaper.kill()
+        reaper.wait()
+
+
+def kill_group(leader: int) -> None:
+    with suppress(OSError):
+        if hasattr(os, "killpg"):
+            os.killpg(leader, 9)
 
 
 def kill_marked(mark: str) -> None:
@@ -26,8 +46,7 @@ def kill_marked(mark: str) -> None:
         for process in family:
             with suppress(psutil.Error, OSError):
                 process.kill()
-                if hasattr(os, "killpg"):
-                    os.killpg(process.pid, 9)
+                kill_group(process.pid)
         sleep(0.005)
 
 

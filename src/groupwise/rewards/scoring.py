@@ -17,10 +17,10 @@ from groupwise.errors import GroupwiseError, warn
 from groupwise.event_loop import on_the_users_loop, without_blocking
 from groupwise.rewards.calls import Call, Failure, Outcome
 from groupwise.rewards.early import EarlyCalls
-from groupwise.rewards.function import RESERVED_NAMES, Pair, RewardError, RewardFunction
+from groupwise.rewards.function import EPISODE, RESERVED_NAMES, Pair, RewardError, RewardFunction
 from groupwise.rewards.limits import CallTimedOut, TimeLimit
 from groupwise.rewards.workers import WorkerPool
-from groupwise.types import ENVIRONMENT, Group, Prompt, Rollout, Scores
+from groupwise.types import AGENT, ENVIRONMENT, Group, Prompt, Rollout, Scores, rollouts_of
 
 Made = list[tuple[Call, Outcome | Failure]]
 
@@ -39,7 +39,7 @@ class Scorer:
     """A run's reward functions. Call it with groups to get their `Scores`.
 
     `on_error` is "stop", "unscored", or the score that a failed call gives. `concurrency` limits the calls in flight
-    for each async reward.
+    for each async reward. With `tools` or an `environment`, a reward can name `episode`.
     """
 
     none_is_zero = False
@@ -48,7 +48,9 @@ class Scorer:
         self,
         rewards: Callable[..., Any] | Sequence[Callable[..., Any]],
         *,
+        tools: bool = False,
         environment: bool = False,
+        agent: bool = False,
         on_error: str | float = "stop",
         timeout: float | None = None,
         workers: int | None = None,
@@ -58,6 +60,7 @@ class Scorer:
         if not all(map(callable, functions)):
             raise GroupwiseError(f"rewards must be a function or a list of functions, not {rewards!r:.80}.")
         self._environment, self._on_error, self.timeout, self._concurrency = environment, on_error, timeout, concurrency
+        self.has_an_agent, self._has_episodes = agent, tools or environment
         self.before_exit: Callable[[GroupwiseError], object] | None = None  # see TimeLimit
         self.rewards: dict[str, RewardFunction] = {}
         for function in functions:
@@ -79,7 +82,16 @@ class Scorer:
 
     @property
     def names(self) -> list[str]:
-        return [*self.rewards] + [ENVIRONMENT] * self._environment
+        return [*self.rewards] + [ENVIRONMENT] * self._environment + [AGENT] * self.has_an_agent
+
+    @property
+    def main_names(self) -> list[str]:
+        """The names, but not the agent's beside others, since most agents give no reward."""
+        return [*self.rewards] if self.has_an_agent and self.rewards else self.names
+
+    @property
+    def names_the_episode(self) -> bool:
+        return any(reward.names_the_episode for reward in self.rewards.values())
 
     @property
     def correctness_names(self) -> list[str]:
@@ -99,7 +111,9 @@ class Scorer:
                 f"{prompt.source} has a column {hidden[0]!r}, which hides the reward argument of that name. Rename it."
             )
         for reward in self.rewards.values():
-            reward.check_columns(prompt)
+            if not self.has_an_agent:  # which may return what the row lacks
+                reward.check_columns(prompt, [EPISODE] * self._has_episodes)
+            reward.check_answers([prompt.columns], lambda _: prompt.source)
 
     def check_answers(self, rows: Sequence[Mapping[str, Any]], label: Callable[[int], str]) -> None:
         for reward in self.rewards.values():
@@ -126,9 +140,11 @@ class Scorer:
         if not self._users:  # a loop outside steps(): the workers must last until it scores
             self._until_scored.enter_context(self.in_use())
         for reward in self._one_at_a_time:
-            (call,) = reward.calls([(prompt, rollout)], state)
-            future = self._pool.submit(call) if self._pool and call.name in self._in_workers else self._begun(call)
-            self._early.add(reward.name, prompt, rollout, state.global_step, future)
+            if rollout.episode and reward.names_the_episode:  # its environment is still closing
+                continue
+            for call in reward.calls([(prompt, rollout)], state):
+                future = self._pool.submit(call) if self._pool and call.name in self._in_workers else self._begun(call)
+                self._early.add(reward.name, prompt, rollout, state.global_step, future)
 
     def drop_started_before(self, step: int) -> None:
         """Cancels the calls on older rollouts, which a loop has evidently dropped."""
@@ -150,7 +166,16 @@ class Scorer:
             with TimeLimit(self.timeout, self.before_exit) as limit:
                 here = [self._started(call, pairs, state) or self._here(call, limit) for call in calls]
             awaited = [self._awaited(*each) for each in zip(calls, here, strict=True)]
-            return self._scores(made + self._finished(calls, awaited), [rollout for _, rollout in pairs])
+            return self._scores(made + self._finished(calls, awaited), groups)
+
+    def try_out(self, group: Group, steps: int) -> None:
+        """Scores a made-up group. That leaves out the rewards that need what only a real episode has."""
+        rollout, rewards = group.rollouts[0], self.rewards
+        self.rewards = {name: each for name, each in rewards.items() if each.can_be_tried(group.prompt, rollout)}
+        try:
+            self([group], TrainerState(0, steps))
+        finally:
+            self.rewards = rewards
 
     @property
     def _one_at_a_time(self) -> list[RewardFunction]:
@@ -292,11 +317,12 @@ class Scorer:
             ).caused_by(f"reward {call.name}") from outcome.cause
         return Failure(f"Reward {call.name!r} {how}")
 
-    def _scores(self, made: Made, rollouts: list[Rollout]) -> Scores:
+    def _scores(self, made: Made, groups: Sequence[Group]) -> Scores:
         """Collects the calls' results into `Scores`.
 
         A completion left unscored by a failure loses all its scores, since a partial sum would look like a low reward.
         """
+        rollouts = rollouts_of(groups)
         by_reward: dict[str, list[float | None]] = {name: [None] * len(rollouts) for name in self.rewards}
         extras: defaultdict[str, list[Any]] = defaultdict(lambda: [None] * len(rollouts))
         metrics, failed, errors = defaultdict[str, list[float]](list), set[int](), dict[str, str | None]()
@@ -322,14 +348,28 @@ class Scorer:
             warn(f"{error}. Such completions {consequence}, and rewards/failed counts them.", on_any_rank=True)
         if self._environment:
             by_reward[ENVIRONMENT] = [rollout.environment_reward for rollout in rollouts]
-        unscored = {
-            row for row, each in enumerate(rollouts) if each.failed and (penalty is None or not self._environment)
-        }
+        if self.has_an_agent:
+            by_reward[AGENT] = [rollout.result.reward if rollout.result else None for rollout in rollouts]
+        is_unscored = not self.has_an_agent and (penalty is None or not self._environment)
+        unscored = {row for row, each in enumerate(rollouts) if each.failed and is_unscored}
         for row in unscored | (failed if penalty is None else set()):
             for column in by_reward.values():
                 column[row] = None
+        _score_failed_agents(by_reward, groups)
         means = {name: fmean(values) for name, values in metrics.items()}
         return Scores(by_reward, dict(extras), means, len(failed), next(iter(errors.values()), None), self.none_is_zero)
+
+
+def _score_failed_agents(by_reward: Mapping[str, list[float | None]], groups: Sequence[Group]) -> None:
+    """Gives a failed agent's episode, for each score that it lacks, the lowest of 0 and its group's."""
+    stop = 0
+    for group in groups:
+        start, stop = stop, stop + len(group.rollouts)
+        for row in (row for row, rollout in enumerate(group.rollouts, start) if rollout.agent_failed):
+            for name, column in by_reward.items():
+                given = [score for score in column[start:stop] if score is not None]
+                if column[row] is None and (given or name == AGENT):
+                    column[row] = min([0.0, *given])
 
 
 def _is_mean(name: str, together: list[tuple[str, float]], apart: list[tuple[str, float]]) -> bool:

@@ -4,12 +4,10 @@ import asyncio
 import multiprocessing
 import os
 import pickle
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from concurrent.futures import BrokenExecutor, Future, InvalidStateError
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import count
 from math import inf
 from threading import Event, Lock, Thread
@@ -48,7 +46,7 @@ class WorkerPool:
         self._functions = {name: _pickled(name, function) for name, function in functions.items()}
         self._workers: list[_Worker] = []
         self._waiting: deque[tuple[Call, Future]] = deque()
-        self._reaper: subprocess.Popen | None = None
+        self._reaper: ExitStack | None = None
         self._thread: Thread | None = None
         self._changed, self._lock, self._users = Event(), Lock(), 0
 
@@ -97,8 +95,7 @@ class WorkerPool:
         self._waiting.clear()
         self._kill(list(self._workers), self._mark)
         if self._reaper is not None:
-            self._reaper.kill()
-            self._reaper.wait()
+            self._reaper.close()
             self._reaper = None
 
     def _collect(self) -> None:
@@ -133,8 +130,9 @@ class WorkerPool:
                     worker.pending.add_done_callback(lambda _: self._changed.set())
         starting = sum(each.pending is not None and each.result is None for each in self._workers)
         for _ in range(min(len(waiting) - starting, self._size - len(self._workers))):
-            command = [sys.executable, "-P", reaper.__file__, str(os.getpid()), self._mark]
-            self._reaper = self._reaper or subprocess.Popen(command, start_new_session=True)
+            if self._reaper is None:
+                self._reaper = ExitStack()
+                self._reaper.enter_context(reaper.watching(self._mark))
             self._workers.append(worker := _Worker(f"{self._mark}/{next(self._numbers)}/", self._functions))
             assert worker.pending is not None
             worker.pending.add_done_callback(lambda _: self._changed.set())

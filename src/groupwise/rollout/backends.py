@@ -29,7 +29,8 @@ class _Backend:
         return token_rules(self.parallel.policy.model, self.task.encode.chat)
 
     def _sampler(self, engine: OpenEngine) -> Sampler:
-        return Sampler(engine, self.task.source.tokenizer, self.tokens, self.task.episodes, self.task.guides)
+        task = self.task
+        return Sampler(engine, task.source.tokenizer, self.tokens, task.episodes, task.guides, task.agent)
 
     def running(self) -> AbstractContextManager[None]:
         """Surrounds a whole run. A server that the trainer has started ends with the outermost such block."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 
 from groupwise.objective.advantages import Advantages, compute_advantages
-from groupwise.types import Metrics, Prompt, Scores, Share, find_column
+from groupwise.types import AGENT, Metrics, Prompt, Scores, Share, find_column
 
 _LONGEST_NAME = 80
 
@@ -14,6 +14,8 @@ def total_rewards(scores: Scores, group_ids: Sequence[int]) -> Advantages:
     """Returns the totals that the update sees, and their metrics. A reward's own metrics cover only what it scored."""
     names, given = list(scores.by_reward), scores.rows()
     weighted = compute_advantages(given, group_ids, names=names, reward_weights=scores.weights)
+    if all(score is None for score in scores.by_reward.get(AGENT, [0])):  # most agents give none
+        del weighted.metrics[f"rewards/{AGENT}/mean"], weighted.metrics[f"rewards/{AGENT}/std"]
     if (rows := scores.neutral_rows(group_ids)) == given:
         return weighted
     neutral = compute_advantages(rows, group_ids, reward_weights=scores.weights)

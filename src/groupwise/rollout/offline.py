@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Any
 
 from groupwise.config import TrainConfig
@@ -215,7 +215,8 @@ def _fitting(conversations: list[Conversation], task: Task, config: TrainConfig)
     kept = []
     for each in conversations:
         task.check_tokens(each.source, each.example.token_ids)
-        length, prompt_length = len(each.example.token_ids), each.example.prompt_length
+        bounds, prompt_length = (0, *each.example.starts, len(each.example.token_ids)), each.example.prompt_length
+        length = max(stop - start for start, stop in pairwise(bounds))
         if length <= (context or length) and prompt_length <= (longest_prompt or prompt_length):
             kept.append(each)
     limits = f"The model's context is {context} tokens, and max_prompt_length is {longest_prompt}. None is ever cut."

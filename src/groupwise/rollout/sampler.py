@@ -17,6 +17,8 @@ from groupwise.engine.constraints.guide import Guides
 from groupwise.engine.hf_generate import GenerateEngine
 from groupwise.engine.request import Engine, Request, StopRule, TokenRules, declared_stop_ids, ids_without_text
 from groupwise.engine.sampling_params import SamplingParams
+from groupwise.envs.agents.config import AgentConfig
+from groupwise.envs.agents.episodes import AgentEpisodes
 from groupwise.envs.episode import EpisodeConfig
 from groupwise.envs.episodes import Episodes
 from groupwise.model.policy import Policy, TreePolicy
@@ -32,7 +34,7 @@ OnFinished = Callable[[Prompt, Rollout], None]
 
 
 class Requests(Protocol):
-    """The requests of some groups, and what happens between their turns: `Completions` or `Episodes`."""
+    """The requests of some groups, and what happens between their turns: `Completions`, or a batch of episodes."""
 
     rows_at_a_time: int
 
@@ -94,6 +96,7 @@ class Sampler:
     tokens: TokenRules
     episodes: EpisodeConfig | None = None  # makes each rollout an episode
     guides: Guides | None = None  # needed for a constraint or a thinking budget
+    agent: AgentConfig | None = None  # in place of `episodes`
 
     def job(
         self,
@@ -109,7 +112,7 @@ class Sampler:
 
         `rows` are the prompts' places in their batch, if they are only a rank's share of it.
         """
-        tokens, is_an_episode = self.tokens, self.episodes is not None
+        tokens, is_an_episode = self.tokens, (self.episodes or self.agent) is not None
         plain, chat = (StopRule(settings, ids, self.tokenizer) for ids in (tokens.stop, tokens.stop_in_a_chat))
         stops = [chat if prompt.messages or is_an_episode else plain for prompt in prompts]
         names = [f"{seed}/{row}" for row in rows or range(len(prompts))]
@@ -124,11 +127,13 @@ class Sampler:
             ]
             for name, prompt, stop, guide in zip(names, prompts, stops, guided, strict=True)
         ]
-        if self.episodes is None or not groups:
-            return Job(Completions(groups, policy_version, on_finished), settings, {})
         seeds = [Random(f"{name}/environment").getrandbits(31) for name in names]
-        episodes = Episodes(self.episodes, groups, seeds, settings, tokens.stop_in_a_chat, policy_version, on_finished)
-        return Job(episodes, settings, {})
+        rest = groups, seeds, settings, tokens.stop_in_a_chat, policy_version, on_finished
+        if self.agent is not None and groups:
+            return Job(AgentEpisodes(self.agent, *rest), settings, {})
+        if self.episodes is not None and groups:
+            return Job(Episodes(self.episodes, *rest), settings, {})
+        return Job(Completions(groups, policy_version, on_finished), settings, {})
 
     def finish(self, job: Job, ahead: Sequence[Job] = ()) -> list[Group]:
         """Samples until `job` is done, and returns its groups. The jobs `ahead` use the room that it leaves."""

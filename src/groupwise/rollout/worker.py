@@ -9,7 +9,7 @@ from groupwise.config import TrainConfig
 from groupwise.data.checksums import tokens_checksum
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.errors import GroupwiseError, warn
-from groupwise.reporting.rollout_metrics import RolloutCounts, episode_metrics, length_metrics
+from groupwise.reporting.rollout_metrics import RolloutCounts, agent_metrics, episode_metrics, length_metrics
 from groupwise.rewards.scoring import TrainerState
 from groupwise.rollout.backends import BuiltinBackend, VllmBackend
 from groupwise.rollout.metrics import rewards_by_source
@@ -129,6 +129,8 @@ class RolloutWorker:
         metrics |= rewards_by_source((group.prompt for group in groups for _ in group.rollouts), scores.totals, share)
         if episodes is not None:
             metrics |= episode_metrics(rollouts, tools=bool(episodes.toolbox.names))
+        if self.task.agent is not None:
+            metrics |= agent_metrics(rollouts)
         return metrics | ({"rewards/failed": scores.failed} if self.config.on_reward_error != "stop" else {})
 
 

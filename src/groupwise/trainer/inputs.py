@@ -7,6 +7,8 @@ from dataclasses import replace
 from numbers import Real
 from typing import Any
 
+from torch import Tensor
+
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.errors import GroupwiseError, quoted, warn
 from groupwise.learner.batch import Batch
@@ -268,12 +270,21 @@ def _without_greedy_logps(example: Example, rollout: Rollout) -> Example:
     return replace(example, logps=(math.nan,) * len(example.logps)) if rollout.temperature == 0 else example
 
 
+def by_token(example: Example, values: Tensor) -> Tensor:
+    """Spreads the values of an example's scored tokens over all after its prompt, with NaN where a branch begins."""
+    spread = values.new_full((len(example.token_ids),), math.nan)
+    spread[list(example.trained)] = values
+    return spread[example.prompt_length :].clone()
+
+
 def _whole_example(prompt: Prompt, rollout: Rollout) -> Example:
-    start, count = len(prompt.token_ids), len(rollout.token_ids)
-    token_ids, places = (*prompt.token_ids, *rollout.token_ids), tuple(range(start, start + count))
-    by_place = {place: each for place, each in rollout.support_by_place.items() if each != FORCED}
-    supports = tuple(by_place.get(place, b"") for place in range(count)) if by_place else ()
-    return Example(token_ids, start, places, rollout.logps, (0,) * count, images=prompt.images, supports=supports)
+    offset, token_ids = len(prompt.token_ids), (*prompt.token_ids, *rollout.token_ids)
+    starts = tuple(offset + branch.start for branch in rollout.branches[1:])
+    places = tuple(sorted(set(range(offset, len(token_ids))) - {0, *starts}))
+    by_place = {offset + place: each for place, each in rollout.support_by_place.items() if each != FORCED}
+    supports = tuple(by_place.get(place, b"") for place in places) if by_place else ()
+    logps, turn_ids = tuple(rollout.logps[place - offset] for place in places), (0,) * len(places)
+    return Example(token_ids, offset, places, logps, turn_ids, images=prompt.images, supports=supports, starts=starts)
 
 
 def _staleness(groups: Sequence[Group], run: Run) -> Metrics:

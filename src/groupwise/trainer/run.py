@@ -36,7 +36,7 @@ from groupwise.runtime.rng import random_state, random_state_kept, set_random_st
 from groupwise.runtime.signals import Abandoned, held_back, is_abandoned
 from groupwise.trainer.held_out import ScheduledEvaluations
 from groupwise.trainer.models import Models
-from groupwise.trainer.stalls import StallGuard
+from groupwise.trainer.stalls import StallGuard, check_first_batch
 from groupwise.trainer.step import IN_EVERY_ROW, StepTimer, step_row, with_logged
 from groupwise.trainer.user_loop import Body, can_save_after_leaving
 from groupwise.types import Collected, Group, Metrics, Prompt, Share, rollouts_of
@@ -118,11 +118,8 @@ class Run:
             groups = self.data.sample(count, size, params, seed, step, start_rewards, self.is_running, places)
         if groups is None:
             return None
-        if not (step or before or self.ranks.sum(sum(each.finish_reason != "error" for each in rollouts_of(groups)))):
-            raise GroupwiseError(
-                "The environment's step raised in every episode of the first batch; the warning above says why. It "
-                "must answer any text that a model can write."
-            ).caused_by("environment")
+        if not (step or before):
+            check_first_batch(rollouts_of(groups), self.ranks)
         self.drawn = replace(self.drawn, prompts=before + self.ranks.sum(len(groups)))
         return self._counted(groups, params, timer)
 
@@ -295,6 +292,7 @@ class Run:
             self.worker.backend.running(),
             self.worker.backend.in_use(),
             self.task.scorer.in_use(),
+            self.task.in_use(),
             self.data.in_use() if self.data else nullcontext(),
         ):
             yield
@@ -354,6 +352,7 @@ class Run:
             self.working("evaluate", begins_step=False),
             self.worker.backend.in_use(),
             self.task.scorer.in_use(),
+            self.task.in_use(),
             random_state_kept(self.learner.device),
         ):
             weights = self.learner.objective.reward_weights

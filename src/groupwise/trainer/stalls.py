@@ -2,12 +2,13 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from groupwise.errors import GroupwiseError
 from groupwise.learner.batch import Batch
-from groupwise.types import Collected, rollouts_of
+from groupwise.runtime.distributed import Ranks
+from groupwise.types import Collected, Rollout, rollouts_of
 
 LIMIT = 200  # completions, or calls to one tool, in a row
 
@@ -65,7 +66,7 @@ class StallGuard:
     def check(self) -> None:
         if (cause := self._cause()) is not None:
             culprits = [f"tool {name}" for name, streak in self._tools.items() if streak.length >= LIMIT]
-            culprits += ["reward", "tool", "environment"] * (self._useless.length >= LIMIT and not culprits)
+            culprits += ["reward", "tool", "environment", "agent"] * (self._useless.length >= LIMIT and not culprits)
             vars(self).update(vars(StallGuard()))  # train() may be called again, once the cause is fixed
             raise Stalled(f"The run has stopped, since it is learning nothing. {cause}").caused_by(*culprits)
 
@@ -94,6 +95,18 @@ class StallGuard:
                 "bf16 to False, and check any surrogate of your own."
             )
         return None
+
+
+def check_first_batch(rollouts: Sequence[Rollout], ranks: Ranks) -> None:
+    """Raises if the environment or the agent has failed in every episode, on every rank."""
+    if ranks.sum(sum(each.finish_reason != "error" and not each.agent_failed for each in rollouts)):
+        return
+    if why := _first(ranks.gather(_first(each.error for each in rollouts if each.agent_failed))):
+        raise GroupwiseError(f"Every episode of the first batch failed. {why}.").caused_by("agent")
+    raise GroupwiseError(
+        "The environment's step raised in every episode of the first batch; the warning above says why. It must "
+        "answer any text that a model can write."
+    ).caused_by("environment")
 
 
 def _first(errors: Iterable[str | None]) -> str | None:

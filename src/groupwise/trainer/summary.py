@@ -65,6 +65,9 @@ def describe(
         if not task.encode.chat.writes_calls:
             how = "<tool_call> tags, since the chat template has none. The model may need a warm start to learn them"
         lines.append(f"Tools: {', '.join(task.episodes.toolbox.names)}, called in {how}")
+    if task.agent is not None:
+        lines.append(f"Agent: {printable(task.agent.agent.name)}, with up to {_counted(config.max_turns, 'call')}")
+        return lines
     if isinstance(data, Feed) and data.first.messages and data.first.messages[-1]["role"] == "assistant":
         lines.append(
             f"Note: {printable(data.first.source)} ends with the assistant's message, which the model continues."
@@ -133,6 +136,7 @@ def resolved_recipe(
             "tools": episodes.toolbox.names,
             "environment": episodes.environment and name_of(episodes.environment),
         }
+    extras["agent"] = task.agent and task.agent.agent.name
     recipe |= {key: value for key, value in extras.items() if value}
     settings = asdict(config) | {"vllm_args": flags_without_secrets(config.vllm_args)}
     return recipe | {"objective": objective.options, "config": settings}

@@ -75,6 +75,8 @@ class Trainer:
         rewards: functions that score completions. Each receives, by keyword, what it names.
         tools: functions that the model may call, sync or async, with type hints.
         environment: makes a new object with `reset` and `step` for each episode.
+        agent: in place of tools and an environment: a function that plays one episode through an OpenAI-style client,
+            `{"command": [...]}` for a program that does, or a `Verifiers`.
         conversations: in place of `data`, stored ones to learn from. Rewards then serve only `evaluate`.
         objective: an `Objective`, or the name of a preset.
         config: a `TrainConfig`.
@@ -103,6 +105,7 @@ class Trainer:
         *,
         tools: Functions = (),
         environment: Callable[[], Any] | None = None,
+        agent: Any = None,
         conversations: Any = None,
         objective: Objective | str = "dapo",
         config: TrainConfig | None = None,
@@ -119,10 +122,13 @@ class Trainer:
             raise GroupwiseError(f"config must be a TrainConfig, not {type(config).__name__}.")
         validate.check_callbacks(callbacks)
         validate.check_sources(data, conversations, environment, config)
-        toolbox = Toolbox(tools)
+        toolbox = Toolbox(tools, environment)
+        agent = validate.checked_agent(agent, bool(toolbox.names) or environment is not None, config)
         scorer = Scorer(
             () if rewards is None else rewards,
+            tools=bool(toolbox.names),
             environment=environment is not None,
+            agent=agent is not None,
             on_error=config.on_reward_error,
             timeout=config.reward_timeout,
             workers=config.reward_workers,
@@ -139,7 +145,7 @@ class Trainer:
         self._corrects = conversations is None and Placement.of(source, config).can_differ
         objective = validate.fitted_objective(objective, config, rewarding, corrects=self._corrects)
         other = reference.checked_source(ref_model, model, source, objective, config)
-        task = Task(source, scorer, toolbox, environment, config)
+        task = Task(source, scorer, toolbox, environment, config, agent)
         validate.warn_of_doubtful_settings(config)
         validate.warn_of_a_length_bias(objective)
         self._adopt(
@@ -344,7 +350,8 @@ class Trainer:
         """Returns, for each rollout, a tensor with the log-prob of each of its `token_ids`. They have no gradient.
 
         They are at the temperature that the rollout was sampled at, or for a greedy one at the config's, and among
-        the tokens that its filters and constraint left.
+        the tokens that its filters and constraint left. Nothing predicts the first token of an agent's later branch,
+        which gets NaN.
 
         Args:
             model: "policy" for the weights as they are now, "reference" or "teacher".
@@ -358,7 +365,8 @@ class Trainer:
             with run.ranks.failing_together():
                 groups = inputs.checked_groups(groups, run.task, run.ranks)
             for places, collected in inputs.every_token_of(groups, run.ranks):
-                by_place.update(zip(places, learner.logprobs(collected, policy), strict=True))
+                values = map(inputs.by_token, collected.examples, learner.logprobs(collected, policy))
+                by_place.update(zip(places, values, strict=True))
         return [by_place[place] for place in sorted(by_place)]
 
     def gather(self, value: Item) -> list[Item]:

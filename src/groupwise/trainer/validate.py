@@ -1,10 +1,13 @@
 """Checks on a run's arguments, each of which comes before the weights load."""
 
+from collections.abc import Mapping
 from inspect import iscoroutinefunction, signature
 from typing import Any
 
 from groupwise.config import OF_OUR_OWN_VLLM, TrainConfig
-from groupwise.errors import GroupwiseError, warn
+from groupwise.envs.agents.agent import Agent, FunctionAgent
+from groupwise.envs.agents.command import CommandAgent
+from groupwise.errors import GroupwiseError, quoted, warn
 from groupwise.learner.teacher import NOT_SAMPLED
 from groupwise.objective.advantages import AdvantageRule
 from groupwise.objective.objective import Objective
@@ -29,6 +32,22 @@ def check_sources(data: Any, conversations: Any, environment: Any, config: Train
         config.refuse_changed(["per_turn_advantages"], unless="an environment")
 
 
+def checked_agent(agent: Any, has_other_turns: bool, config: TrainConfig) -> Agent | None:
+    if agent is None:
+        return None
+    if has_other_turns:
+        raise GroupwiseError("An agent runs its own tools and environment. Give the Trainer either those or the agent.")
+    if config.system_prompt is not None:
+        raise GroupwiseError("system_prompt has no effect on an agent, which writes its own messages. Put it there.")
+    if config.masking_strategy is not None:
+        raise GroupwiseError("An agent is trained on each sampled token once, and no other. Remove masking_strategy.")
+    if isinstance(agent, Mapping) and [*agent] == ["command"]:
+        return CommandAgent(agent["command"])
+    if not (isinstance(agent, Agent) or callable(agent)):
+        raise GroupwiseError(f"agent must be a function, {{'command': [...]}} or a gw.Verifiers, not {quoted(agent)}.")
+    return agent if isinstance(agent, Agent) else FunctionAgent(agent)
+
+
 def fitted_objective(
     objective: Objective | str, config: TrainConfig, scorer: Scorer | None, *, corrects: bool
 ) -> Objective:
@@ -40,6 +59,8 @@ def fitted_objective(
         objective = Objective.preset(objective)
     if not isinstance(objective, Objective):
         raise GroupwiseError(f"objective must be a preset's name or an Objective, not {type(objective).__name__}.")
+    if scorer is not None and scorer.has_an_agent and len(objective.reward_weights or ()) == len(scorer.rewards) > 0:
+        objective = Objective(**objective.options | {"reward_weights": (*objective.reward_weights, 1.0)})
     rule = AdvantageRule(objective.options)
     if scorer is not None and scorer.names:
         rule.weights(len(scorer.names))

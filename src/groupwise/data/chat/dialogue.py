@@ -15,7 +15,7 @@ from groupwise.data.chat.call_parsers import Call, Parameters, checked
 from groupwise.data.chat.messages import call_id, joined
 from groupwise.data.chat.template import MAX_CHARACTERS, Chat
 from groupwise.data.chat.tool_calls import call_format
-from groupwise.data.chat.turns import OPENS_A_RESULT, call_stop_ids, tail_of
+from groupwise.data.chat.turns import OPENS_A_RESULT, tail_of
 from groupwise.data.image_inputs import ImageEncoder
 from groupwise.errors import GroupwiseError, unknown_name
 from groupwise.reasoning import closing_tag_for, is_harmony, leading_reasoning, unclosed_in
@@ -41,11 +41,6 @@ class ChatDialogue:
         dialogue._chat = self._chat.with_only([{"type": "function", "function": each} for each in functions])
         dialogue._check_format()
         return dialogue
-
-    @property
-    def call_stop_ids(self) -> frozenset[int]:
-        """The tokens that also end a turn, since the model writes them to wait for a tool's result."""
-        return call_stop_ids(self._chat) if self._chat.tools else frozenset()
 
     def call_grammar(self, names: Sequence[str]) -> str:
         """Returns llguidance's grammar for a turn that must call one of these tools.
@@ -82,6 +77,13 @@ class ChatDialogue:
         seen = self._image_encoder.with_images(self._chat, opened)
         return replace(seen, images=prompt.images) if seen.images == prompt.images else seen  # one copy for the group
 
+    def first(self, source: str, messages: Sequence[Message], most: int) -> list[int] | None:
+        """Returns the tokens up to the turn that follows `messages`, or None if there are far more than `most`."""
+        if any("tool_calls" in each for each in messages) and self._chat.ends_turns_beside_calls:
+            messages = [{**each, "content": ""} if "tool_calls" in each else each for each in messages]
+        text = _valid(self._chat.render(source, messages, prompting=True))
+        return None if self.is_far_longer(source, text, most) else self._chat.encode(source, text)["input_ids"]
+
     def read(self, prompt: Prompt, before: Sequence[int], turn: Sequence[int], text: str) -> tuple[Message, bool]:
         """Parses a turn into an assistant message. Also returns whether it holds a malformed tool call."""
         plain = {"role": "assistant", "content": text}
@@ -108,7 +110,7 @@ class ChatDialogue:
         """Returns the tokens from the end of `turn` to the start of the next, or None if there are `most` or more."""
         history = prompt.messages[:-1] if prompt.messages[-1]["role"] == "assistant" else prompt.messages
         tail = tail_of(self._chat, prompt.source, [*history, turn, *replies], len(history), stop_ids, prompting=True)
-        if self._is_far_longer(prompt.source, tail.text, most):
+        if self.is_far_longer(prompt.source, tail.text, most):
             return None
         # With its closer, after which a tokenizer may treat spaces differently than at the start of a text.
         token_ids = self._chat.encode(prompt.source, _valid(tail.text))["input_ids"]
@@ -117,7 +119,7 @@ class ChatDialogue:
         closed = tail.closer and (is_swapped or last_token == token_ids[0])
         return None if len(token_ids) - bool(closed) >= most else token_ids[1:] if closed else token_ids
 
-    def _is_far_longer(self, source: str, text: str, tokens: int) -> bool:
+    def is_far_longer(self, source: str, text: str, tokens: int) -> bool:
         """Returns whether `text` has far more than `tokens` tokens.
 
         It tokenizes ever longer prefixes, so that the cost depends on `tokens` and not on the text's length.

@@ -62,7 +62,8 @@ class Chat:
     def with_only(self, tools: Sequence[Mapping[str, Any]]) -> "Chat":
         """Returns this chat with these tools in place of its own, even if there are none."""
         chat = replace(self, tools=tools)
-        known = ("special", "writes_calls", "lists_tools", "_wants_parts", "_wants_whole_schemas", "_dropped")
+        known: tuple[str, ...] = ("special", "writes_calls", "lists_tools", "ends_turns_beside_calls")
+        known += ("_wants_parts", "_wants_whole_schemas", "_dropped")
         vars(chat).update({name: getattr(self, name) for name in known})
         return chat
 
@@ -125,6 +126,12 @@ class Chat:
     @cached_property
     def lists_tools(self) -> bool:
         return self.writes_calls and "probe_description" in self._probe(PROBE_CHAT[:1])
+
+    @cached_property
+    def ends_turns_beside_calls(self) -> bool:
+        """Returns whether text beside a call is written after the call's result, as a last word. Gemma 4's is."""
+        asked, called, result = PROBE_CHAT
+        return _MARK in self._probe([asked, {**called, "content": _MARK}, result]).partition("probe_result")[2]
 
     @cached_property
     def _wants_parts(self) -> bool:

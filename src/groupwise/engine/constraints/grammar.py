@@ -1,7 +1,7 @@
 """Reads the option `constraint`, and turns it into a grammar of llguidance's."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -53,6 +53,16 @@ def grammar_for(constraint: Mapping[str, Any] | None, row: Mapping[str, Any], la
         return _grammar(kind := key.removesuffix(_FROM_A_COLUMN), json.dumps(_plain(kind, cell, is_a_cell=True)))
     except GroupwiseError as error:
         raise GroupwiseError(f"{label}, in the column {value!r}: {error}") from error
+
+
+def either(grammars: Sequence[str]) -> str | None:
+    """Returns the grammar that allows what any of these does, or None if there are none."""
+    if len(grammars) < 2:
+        return next(iter(grammars), None)
+    read = (json.loads(each)["grammars"][0] if each.startswith("{") else {"lark_grammar": each} for each in grammars)
+    parts = [each | {"name": f"g{number}"} for number, each in enumerate(read)]
+    choice = {"lark_grammar": "start: " + " | ".join(f"@{each['name']}" for each in parts)}
+    return json.dumps({"grammars": [choice, *parts]})
 
 
 def _plain(kind: str, value: Any, *, is_a_cell: bool = False) -> Any:

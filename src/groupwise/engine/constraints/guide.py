@@ -34,9 +34,14 @@ class Guides:
     def of(self, prompt: Prompt, settings: SamplingParams, stop_ids: Collection[int]) -> MakeGuide | None:
         """Returns what makes a prompt's guides, or None if it may draw anything."""
         grammar = grammar_for(settings.constraint, prompt.columns, prompt.source)
+        return self.following(grammar, settings, stop_ids, prompt.source)
+
+    def following(
+        self, grammar: str | None, settings: SamplingParams, stop_ids: Collection[int], source: str
+    ) -> MakeGuide | None:
         if grammar is None and settings.thinking_budget is None:
             return None
-        return partial(Guide, self, grammar, settings.thinking_budget, stop_ids, prompt.source)
+        return partial(Guide, self, grammar, settings.thinking_budget, stop_ids, source)
 
     @cached_property
     def tag_ids(self) -> dict[str, int]:

@@ -16,7 +16,9 @@ from groupwise.calling import PROGRESS
 from groupwise.engine.request import Request
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.engine.vllm.client import MAX_IN_FLIGHT, ServerError, VllmClient
+from groupwise.engine.vllm.guided import GuidedTurn
 from groupwise.errors import GroupwiseError, quoted
+from groupwise.types import Support
 
 NO_PICTURES = "Pictures are not sent to vLLM. Set engine to builtin, or train on rows without pictures."
 
@@ -28,16 +30,21 @@ _LOWEST_TEMPERATURE, _HIGHEST_TEMPERATURE = 0.01, 2  # it silently raises a lowe
 
 def check_sampling(settings: SamplingParams) -> None:
     """Refuses settings that vLLM cannot sample with."""
-    for name in ("constraint", "thinking_budget"):
-        if getattr(settings, name) is not None:
-            raise GroupwiseError(
-                f"vLLM does not say which tokens {name} left it, so the gradient could not be exact. Set engine to "
-                f"builtin, or remove {name}."
-            )
+    if settings.constraint is not None or settings.thinking_budget is not None:
+        check_guided(settings)
     if settings.temperature and not _LOWEST_TEMPERATURE <= settings.temperature <= _HIGHEST_TEMPERATURE:
         raise GroupwiseError(
             f"vLLM samples at a temperature from {_LOWEST_TEMPERATURE} to {_HIGHEST_TEMPERATURE}, not "
             f"{settings.temperature:g}. Change it, or set engine to builtin."
+        )
+
+
+def check_guided(settings: SamplingParams) -> None:
+    """Refuses filters beside a guide. vLLM would apply them before the guide's choice of tokens, and not after it."""
+    if settings.has_filters:
+        raise GroupwiseError(
+            "With top_k, top_p or min_p, vLLM cannot follow a constraint, a thinking budget or a forced tool call "
+            "exactly. Remove those filters, or set engine to builtin."
         )
 
 
@@ -63,6 +70,7 @@ class VllmEngine:
         self._unsent: deque[Request] = deque()
         self._in_flight: dict[Request, tuple[Future, int]] = {}
         self._answered: SimpleQueue[Request] = SimpleQueue()
+        self._guided: dict[Request, GuidedTurn] = {}
         self._refused: defaultdict[Request, list[int]] = defaultdict(list)  # banned tokens that the server has drawn
 
     @property
@@ -72,6 +80,8 @@ class VllmEngine:
     def add(self, request: Request) -> None:
         if request.prompt.images:
             raise GroupwiseError(NO_PICTURES)
+        if guide := request.guide():
+            self._guided[request] = GuidedTurn(guide)
         self._unsent.append(request)
 
     def step(self) -> list[Request]:
@@ -88,6 +98,7 @@ class VllmEngine:
                     self._unsent.appendleft(request)
                 else:
                     ended.append(request)
+                    self._guided.pop(request, None)
         return ended
 
     def close(self) -> None:
@@ -96,6 +107,8 @@ class VllmEngine:
 
     def _send(self, request: Request) -> None:
         body = self._completion_body(request, self._settings, self._refused[request])
+        if guided := self._guided.get(request):
+            body = guided.narrowed(body)
         self._in_flight[request] = reply, _ = self.server.complete(body)
         reply.add_done_callback(lambda _: self._answered.put(request))
 
@@ -115,7 +128,7 @@ class VllmEngine:
             "presence_penalty": 0,
             "frequency_penalty": 0,
             "stop_token_ids": sorted(request.stop.ids)[:_MOST_STOP_TOKEN_IDS],
-            "stop": list(settings.stop_strings[:_MOST_STOP_STRINGS]),
+            "stop": list(request.stop.strings[:_MOST_STOP_STRINGS]),
             "ignore_eos": True,
             "skip_special_tokens": False,
             "logprobs": 0,
@@ -127,7 +140,7 @@ class VllmEngine:
     def _append_reply(self, request: Request, reply: Any, version: int, refused: list[int]) -> None:
         """Appends a reply's tokens to `request`, until our own stop rule ends the turn.
 
-        If the server stops sooner or draws a banned token, the request stays unfinished and gets another HTTP call.
+        If the server stops sooner or draws a token that it may not, the request stays unfinished and is sent again.
         """
         try:
             choice = reply["choices"][0]
@@ -141,13 +154,17 @@ class VllmEngine:
             )
         PROGRESS.tick()
         routes = self._routes(choice, len(drawn)) if self._with_routes else []
-        supports = [self._settings.filters] * self._settings.corrects_filters
+        supports = list[Support]([self._settings.filters]) * self._settings.corrects_filters
         for place, (token, logp) in enumerate(drawn):
             if token in request.banned:
                 if token in refused:
                     raise ServerError(f"{self.server} keeps drawing {token}, which has no text.")
                 return refused.append(token)
             known = logp if logp is not None and math.isfinite(logp) else math.nan
+            if guided := self._guided.get(request):
+                if (taken := guided.take(token, known)) is None:
+                    return
+                known, supports = taken[0], [taken[1]]
             request.extend([token], [known], routes[place : place + 1], version, supports)
             if request.finish_reason is not None:
                 return

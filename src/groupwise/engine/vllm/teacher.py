@@ -11,7 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from groupwise.calling import PROGRESS
 from groupwise.engine.vllm.client import MAX_IN_FLIGHT, ServerError, VllmClient
 from groupwise.errors import GroupwiseError, quoted
-from groupwise.model.policy import Row
+from groupwise.model.policy import Row, branches_of
 
 
 class TeacherScores(NamedTuple):
@@ -49,6 +49,11 @@ class TeacherServer:
     def scores(self, rows: Sequence[Row]) -> list[TeacherScores]:
         if any(row.images for row in rows):
             raise GroupwiseError("Pictures are not sent to a teacher's server. Give the teacher as a model.")
+        apart = iter(self._of_sequences(branches_of(rows)))
+        by_row = ([next(apart) for _ in row.branches] for row in rows)
+        return [TeacherScores(*map(torch.cat, zip(*parts, strict=True))) for parts in by_row]
+
+    def _of_sequences(self, rows: Sequence[Row]) -> list[TeacherScores]:
         scores: list[TeacherScores] = []
         for start in range(0, len(rows), MAX_IN_FLIGHT):
             part, replies = rows[start : start + MAX_IN_FLIGHT], list[Future]()

@@ -10,12 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from groupwise.types import AGENT
+
 _OF_A_BATCH = (
     "reward",
     "reward_std",
     "completions/clipped_ratio",
     "completions/mean_length",
     "episodes/oversized_replies",
+    "episodes/branching_ratio",
 )
 _SPREAD_OF_A_SET = re.compile(r"(eval/(?:[^/]+/)?)reward_std")
 GAP, SURVIVING = "sampling/sampling_logp_difference/mean", "sampling/surviving_weight"
@@ -99,6 +102,8 @@ class Evidence:
         self._tokens: float | None = None
         weights = self.objective["reward_weights"] or [1] * len(recipe["rewards"])
         self.rewards = [name for name, weight in zip(recipe["rewards"], weights, strict=False) if weight]
+        if recipe.get("agent") and len(self.rewards) > 1:  # it may give no reward of its own
+            self.rewards = [name for name in self.rewards if name != AGENT]
         self.has_a_teacher = bool(self.objective.get("teacher_coef"))
         self.only_logs_rewards = self.objective.get("advantage_estimator") == "none"
         self._of_a_batch = [*_OF_A_BATCH, *(f"rewards/{name}/{x}" for name in self.rewards for x in ("mean", "std"))]

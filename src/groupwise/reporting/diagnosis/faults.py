@@ -52,6 +52,7 @@ FAULTS = {
         "All groups are tied", "frac_reward_zero_std", signal.tied, ("truncated", "constant_reward", "entropy_collapse")
     ),
     "held_out_flat": Fault("The held-out reward is flat", "reward", trends.held_out_flat),
+    "branching": Fault("Most calls start a branch", "episodes/branching_ratio", signal.branching),
 }
 
 

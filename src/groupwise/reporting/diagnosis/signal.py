@@ -40,6 +40,18 @@ def truncated(run: Evidence) -> str | None:
     return None
 
 
+def branching(run: Evidence) -> str | None:
+    """Detects an agent that rewrites its history, so that its calls share little of their contexts."""
+    recent = run["episodes/branching_ratio"][-run.batches(_GROUPS_AT_THE_START) :]
+    if not len(recent) or recent.mean <= 0.5:
+        return None
+    return (
+        f"{recent.mean:.0%} of the agent's later calls in {recent.when} started a branch. That is trained exactly, but "
+        "more slowly: unless it summarises or calls sub-agents on purpose, have it send back each answer and its tools "
+        "unchanged, and only append to its messages."
+    )
+
+
 def constant_reward(run: Evidence) -> str | None:
     """Detects a reward that never varies. One of several may be out of reach at first, so it is given longer."""
     constant = [name for name in run.rewards if _is_constant(run, name)]

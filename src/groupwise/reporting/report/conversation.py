@@ -24,6 +24,8 @@ def prompt_parts(group: Mapping[str, Any]) -> list[Part]:
 
 
 def completion_parts(rollout: Mapping[str, Any]) -> list[Part]:
+    if "branches" in rollout:
+        return list(_of_an_agent(rollout))
     if not (messages := rollout.get("messages")):
         return [{"role": "text", "text": str(rollout["completion"])}]
     count = sum(message["role"] == "assistant" for message in messages)
@@ -34,6 +36,19 @@ def completion_parts(rollout: Mapping[str, Any]) -> list[Part]:
 
 def as_text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _of_an_agent(rollout: Mapping[str, Any]) -> Iterator[Part]:
+    """Yields each branch under a heading, and then what the agent returned. Only the policy's turns are numbered."""
+    branches = {each["message"]: number for number, each in enumerate(rollout["branches"], 1)}
+    turns = {place: number for number, place in enumerate(rollout["turn_messages"], 1)}
+    for place, message in enumerate(rollout["messages"]):
+        if place in branches and len(branches) > 1:
+            yield {"role": "branch", "name": f"{branches[place]} of {len(branches)}", "text": ""}
+        first, *others = _parts([message], texts=[rollout["turn_texts"][turns[place] - 1]] if place in turns else ())
+        yield from (first | {"turn": turns.get(place)}, *others)
+    error = rollout.get("error")
+    yield {"role": "failure" if error else "returned", "text": error or str(rollout["completion"])}
 
 
 def _parts(

@@ -19,7 +19,7 @@ def settings_of(run: StoredRun, evaluations: Iterable[Evaluation]) -> dict[str, 
     recipe, written, inputs = dict(run.recipe), run.written_recipe, run.about.get("inputs", {})
     config, objective = recipe.pop("config"), recipe.pop("objective")
     rows = list(_flattened(recipe))
-    for key in ("rewards", "tools", "environment", "data", "conversations"):
+    for key in ("rewards", "tools", "environment", "agent", "data", "conversations"):
         rows += _flattened({key: _arguments(written.get(key))})
     rows += (
         (f"{name}: code and settings", sha256(value.encode()).hexdigest()[:16])

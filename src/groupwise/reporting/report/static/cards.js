@@ -1,8 +1,8 @@
 // One group: its prompt, and its completions side by side, the best first.
 "use strict";
 
-const ENDINGS = { length: "cut off", turns: "out of turns", timeout: "timed out", error: "environment failed" };
-const ROLES = new Set(["text", "system", "user", "assistant", "call", "after", "tool", "image"]);
+const ENDINGS = { length: "cut off", turns: "out of turns", timeout: "timed out", error: "failed" };
+const ROLES = new Set(["text", "system", "user", "assistant", "call", "after", "tool", "image", "branch", "returned", "failure"]);
 const LABELS = { call: "tool call", after: "after the call", tool: "tool result" };
 
 function groupCard(entry, group, pattern, namesRun) {
@@ -83,6 +83,6 @@ function partOf({ role, text, name, turn, reward }, pattern) {
   return make(
     `div.part.${ROLES.has(role) ? role : "user"}`,
     role !== "text" && make("span.role", shown(label), details),
-    text ? make("pre", shown(text, pattern)) : role === "text" && make("span.hint", "empty"),
+    text ? make("pre", shown(text, pattern)) : ["text", "returned"].includes(role) && make("span.hint", "empty"),
   );
 }
