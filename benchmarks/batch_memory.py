@@ -40,6 +40,7 @@ def _peak_after(prompts: int, folder: Path, options: dict[str, Any]) -> int:
 
 
 def _added_by_the_batch(ranks: int, prompts: int, folder: Path, options: dict[str, Any]) -> int:
+    torch.set_num_threads(1)  # by default each rank takes every core, and they wait for each other's threads
     before = _peak_after(ranks * TO_WARM_UP, folder / "small", options)
     return _peak_after(prompts, folder / "real", options) - before
 
