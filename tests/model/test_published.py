@@ -68,7 +68,8 @@ def test_a_full_fine_tune_is_served_saved_and_exported(tmp_path, kind):
         assert_published_layout(folder, weights)
         assert_same_logits(reloaded(folder), trainer)
         assert ModelSource(str(folder)).processor is not None
-        assert (folder / "video_preprocessor_config.json").exists() == (kind != "gemma3")
+        is_nested = "video_processor" in json.loads((folder / "processor_config.json").read_text())  # with torchvision
+        assert (is_nested or (folder / "video_preprocessor_config.json").exists()) == (kind != "gemma3")
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,17 @@ def test_both_samplers_work_without_the_processors_files(tmp_path, kind):
     with stand_in_program(tmp_path) as (program, started):
         assert trainer_on(start, "all", engine="vllm", vllm_path=program).train()[-1][GAP] < 1e-3
     assert {"--language-model-only", "--enable-lora", str(start)} <= set(started[0].words)
+
+
+def test_the_package_that_a_processor_lacks_is_named(tmp_path, monkeypatch):
+    def as_transformers_5_17(*_, **__):
+        cause = ModuleNotFoundError("No module named 'torchvision'")
+        raise ModuleNotFoundError("Could not import module 'Gemma4Processor'.") from cause
+
+    published(start := tmp_path / "start", "gemma3")
+    monkeypatch.setattr("groupwise.model.loading.load_processor", as_transformers_5_17)
+    with pytest.warns(GroupwiseWarning, match="trained on text only.*No module named 'torchvision'"):
+        assert ModelSource(str(start)).processor is None
 
 
 def test_without_pillow_text_trains_and_the_processors_files_are_kept(tmp_path, monkeypatch):

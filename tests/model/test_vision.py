@@ -194,8 +194,9 @@ def test_processor_settings_take_effect_and_are_saved(tmp_path):
 
 def test_processor_settings_win_over_the_defaults_of_a_call():
     settings = {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 8, "pan_and_scan_max_num_crops": 4}
-    trainer = vision_trainer("gemma3", [{"prompt": "a", "image": picture(0, (96, 32))}], processor_kwargs=settings)
-    assert trainer._run.data.feed.first.token_ids.count(FIRST) == 4 * 4
+    data = [{"prompt": "a", "image": picture(0, (96, 32))}]
+    trainers = vision_trainer("gemma3", data, processor_kwargs=settings), vision_trainer("gemma3", data)
+    assert [each._run.data.feed.first.token_ids.count(FIRST) for each in trainers] == [4 * 4, 4]
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -376,6 +377,8 @@ def _processor(given: Any, config: Any, settings: Mapping[str, Any] | None, hub:
                 given = load_processor(os.fspath(given), config, **hub)
         except (GroupwiseError, ImportError) as error:
             reason = " ".join(str(error).split())
+            if isinstance(error, ImportError) and isinstance(error.__cause__, ModuleNotFoundError):
+                reason += f" {error.__cause__}."  # transformers' own message does not name the missing package
             if settings:
                 raise GroupwiseError(f"processor_kwargs needs the processor, which does not load. {reason}") from error
             return None, reason
@@ -468,11 +471,15 @@ def _of_a_checkpoint(path: Path) -> str:
 
 
 def load_processor(name: str, config: Any, trust_remote_code: bool = False, revision: str | None = None) -> Any:
-    """Loads a vision model's processor. Without torchvision, its video processor is left out."""
+    """Loads a vision model's processor. Without torchvision or settings for it, its video processor is left out."""
     optional_package("PIL", "vision")
     kind = PROCESSOR_MAPPING.get(type(config), None)
-    if kind is None or "video_processor" not in kind.get_attributes() or is_torchvision_available():
-        return AutoProcessor.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
+    load_whole = partial(AutoProcessor.from_pretrained, name, revision=revision, trust_remote_code=trust_remote_code)
+    if kind is None or "video_processor" not in kind.get_attributes():
+        return load_whole()
+    if is_torchvision_available():
+        with suppress(OSError):  # a processor that was saved without torchvision may have no settings for video
+            return load_whole()
     return without_video(kind).from_pretrained(name, revision=revision)
 
 
@@ -517,7 +524,19 @@ def configured(processor: Any, settings: Mapping[str, Any]) -> Any:
         processor.image_processor = type(processor.image_processor).from_dict(of_images)
     except (TypeError, ValueError) as error:
         raise GroupwiseError(f"The processor refuses processor_kwargs: {error}") from error
-    # Some processors have defaults for a call, which would win over the image processor's own.
-    for_calls = getattr(processor, "images_kwargs", None) or {}
-    processor.images_kwargs = {name: settings.get(name, value) for name, value in for_calls.items()}
+    _set_for_calls(processor, settings)
     return processor
+
+
+def _set_for_calls(processor: Any, settings: Mapping[str, Any]) -> None:
+    """Puts `settings` into the processor's defaults for a call, which would win over the image processor's own."""
+
+    def replaced(defaults: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: settings.get(name, value) for name, value in defaults.items()}
+
+    processor.images_kwargs = replaced(getattr(processor, "images_kwargs", None) or {})
+    kind: Any = processor.valid_processor_kwargs  # transformers 5.17 keeps them in this class, which processors share
+    defaults = getattr(kind, "_defaults", {})
+    if settings.keys() & (of_images := defaults.get("images_kwargs", {})):
+        own = {"_defaults": defaults | {"images_kwargs": replaced(of_images)}}
+        processor.valid_processor_kwargs = type(kind)(kind.__name__, (kind,), own)
