@@ -102,6 +102,8 @@ def test_the_tools_and_environments_examples(model):
     if model == "tiny":
         stand_in(SMOLLM, tiny_model(vocab_size=len(chat_tokenizer())), chat_tokenizer())
     defined = run_examples("docs/agents.md")
+    assert [defined["with_an_agent"][0][f"episodes/{name}"] for name in ("mean_turns", "branching_calls")] == [2, 0]
+    assert "rewards/thrifty/mean" in defined["shopping"][0]
     assert "tools/call_frequency" in defined["with_tools"][0]
     assert defined["in_an_environment"][0]["episodes/mean_turns"] > 1
     assert defined["held_out"]["prompts"] == 4
