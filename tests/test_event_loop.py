@@ -2,7 +2,7 @@
 
 import asyncio
 from contextvars import ContextVar
-from threading import Event
+from threading import Event, Lock
 
 import pytest
 
@@ -65,3 +65,21 @@ def test_a_calls_own_time_limit_and_errors_reach_it():
 
     with pytest.raises(TimeoutError):
         started(limited).result()
+
+
+def test_a_step_that_blocks_with_a_lock_which_the_loop_then_wants_goes_on():
+    lock, is_wanted = Lock(), Event()
+
+    async def wants_it():
+        is_wanted.set()
+        with lock:
+            return "got it"
+
+    async def holds_it():
+        with lock:
+            task = asyncio.create_task(wants_it())
+            is_wanted.wait()
+            asyncio.get_running_loop().create_future()
+        return await task
+
+    assert started(holds_it).result(20) == "got it"

@@ -5,7 +5,7 @@ from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from traceback import extract_tb, format_exception
+from traceback import FrameSummary, TracebackException, extract_tb
 from typing import Any
 
 from groupwise.redaction import redacted
@@ -48,16 +48,19 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def traceback_of(error: BaseException) -> str:
-    """Formats an exception from the first frame of the user's code on."""
-    frames = error.__traceback__
-    while frames and Path(frames.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
-        frames = frames.tb_next
-    return "".join(format_exception(type(error), error, frames))
+    """Formats an exception without the frames through which groupwise called the user's code."""
+    shown = TracebackException.from_exception(error)
+    shown.stack[:] = [frame for frame in shown.stack if _is_theirs(frame)]
+    return "".join(shown.format())
+
+
+def _is_theirs(frame: FrameSummary) -> bool:
+    file = Path(frame.filename)
+    return not file.is_relative_to(_PACKAGE) and not {"asyncio", "concurrent"} & set(file.parts)
 
 
 def described(error: BaseException) -> str:
     """Returns an exception's type and message, with secrets hidden, and the line of the user's code it came through."""
-    frames = [frame for frame in extract_tb(error.__traceback__) if not Path(frame.filename).is_relative_to(_PACKAGE)]
-    theirs = [frame for frame in frames if not {"asyncio", "concurrent"} & set(Path(frame.filename).parts)]
+    theirs = list(filter(_is_theirs, extract_tb(error.__traceback__)))
     where = f" ({Path(theirs[0].filename).name}, line {theirs[0].lineno})" if theirs else ""
     return f"{type(error).__name__}: {redacted(str(error))[:500]}{where}"

@@ -13,7 +13,8 @@ from concurrent.futures import Future, wait
 from contextvars import copy_context
 from functools import cache, partial
 from queue import SimpleQueue
-from threading import Event, Thread
+from threading import Event, Thread, get_ident
+from time import monotonic
 from typing import Any
 
 _PATIENCE, _PATIENCE_WHILE_ONE_BLOCKS = 0.2, 0.01  # seconds
@@ -104,6 +105,8 @@ class _Step:
         self._task: Any = asyncio.current_task()
         self._its_turn, self._wants_a_turn = Event(), Future[None]()
         self._its_turn.set()
+        self._loop_thread, self._loop_moved_at = get_ident(), 0.0
+        self._loop_place: object = None
 
     async def outcome(self) -> tuple[Any, BaseException | None]:
         """Runs the step, and returns what the coroutine awaits next, or what it raised."""
@@ -149,10 +152,25 @@ class _Step:
             return
         owners = (called, type(getattr(called, "__self__", None))) if event == "c_call" else ()
         modules = [frame.f_globals.get("__name__"), *(getattr(each, "__module__", None) for each in owners)]
-        if any(str(name).startswith(("asyncio", "_asyncio", "anyio")) for name in modules):
+        if any(map(_is_of_asyncio, modules)):
             if not self._wants_a_turn.done():
                 self._wants_a_turn.set_result(None)
-            self._its_turn.wait()
+            while not self._is_loop_stuck() and not self._its_turn.wait(_PATIENCE):
+                pass
+
+    def _is_loop_stuck(self) -> bool:
+        """Returns whether the loop has stood still in users' code for a while, as on a lock that this step holds.
+
+        It could then never give the step a turn, and is as far from asyncio's state as if it had.
+        """
+        frame = sys._current_frames()[self._loop_thread]
+        if (place := (frame, frame.f_lasti)) != self._loop_place:
+            self._loop_place, self._loop_moved_at = place, monotonic()
+        return not _is_of_asyncio(frame.f_globals.get("__name__")) and monotonic() - self._loop_moved_at > _PATIENCE
+
+
+def _is_of_asyncio(module: object) -> bool:
+    return str(module).startswith(("asyncio", "_asyncio", "anyio"))
 
 
 @cache
