@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
-# Installs the libraries that the drop-ins are tested against, each in .venv-NAME, since their requirements clash.
-# Usage: scripts/install_peers.sh [trl] [verl] [trinity]    (default: all three)
+# Installs the libraries that groupwise is tested against, each in .venv-NAME, since their requirements clash.
+# Usage: scripts/install_peers.sh [trl] [verl] [trinity] [verifiers]    (default: all)
 set -euo pipefail
 cd "$(dirname "$0")/.."
-[ $# -gt 0 ] || set -- trl verl trinity
+[ $# -gt 0 ] || set -- trl verl trinity verifiers
 
 install() { ".venv-$peer/bin/python" -m pip install --quiet --disable-pip-version-check --no-warn-conflicts "$@"; }
 
@@ -16,7 +16,8 @@ install_verl() {
 }
 
 for peer in "$@"; do
-    [[ $peer =~ ^(trl|verl|trinity)$ ]] || { echo "Unknown peer '$peer'. Accepted: trl, verl, trinity." >&2; exit 2; }
+    [[ $peer =~ ^(trl|verl|trinity|verifiers)$ ]] ||
+        { echo "Unknown peer '$peer'. Accepted: trl, verl, trinity, verifiers." >&2; exit 2; }
     [ -x ".venv-$peer/bin/python" ] || "${PYTHON:-python3}" -m venv ".venv-$peer"
     case $peer in
         trl) install --constraint constraints.txt trl==1.16.0 torch transformers peft pillow ;;
@@ -28,7 +29,15 @@ for peer in "$@"; do
             install_verl tensorboard
             install --no-deps trinity-rft==0.6.0
             ;;
+        verifiers)
+            # uv, which the tests' own environment has, installs several times faster.
+            if [ -x .venv/bin/uv ]; then
+                .venv/bin/uv pip install --quiet --python .venv-verifiers/bin/python verifiers==0.4.0
+            else
+                install verifiers==0.4.0
+            fi
+            ;;
     esac
-    install --no-deps --editable .
+    [ "$peer" = verifiers ] || install --no-deps --editable . # its runner needs nothing of groupwise
     touch ".venv-$peer/.ready"
 done
