@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from groupwise.config import TrainConfig
     from groupwise.data.masking import masked_tokens
     from groupwise.data.source import Source
+    from groupwise.envs.agents.verifiers import Verifiers
     from groupwise.envs.open_env import OpenEnv
     from groupwise.envs.tools import EndEpisode
     from groupwise.objective.advantages import compute_advantages
@@ -36,6 +37,7 @@ __all__ = [
     "Source",
     "TrainConfig",
     "Trainer",
+    "Verifiers",
     "__version__",
     "check_loss",
     "compute_advantages",
@@ -58,6 +60,7 @@ _HOMES = {
     "Source": "data.source",
     "TrainConfig": "config",
     "Trainer": "trainer.trainer",
+    "Verifiers": "envs.agents.verifiers",
     "check_loss": "audit.check",
     "compute_advantages": "objective.advantages",
     "masked_tokens": "data.masking",

@@ -76,7 +76,7 @@ class Trainer:
         tools: functions that the model may call, sync or async, with type hints.
         environment: makes a new object with `reset` and `step` for each episode.
         agent: in place of tools and an environment: a function that plays one episode through an OpenAI-style client,
-            `{"command": [...]}` for a program that does, or a `Verifiers`.
+            `{"command": [...]}` for a program that does, or a `Verifiers`, whose tasks are then the default `data`.
         conversations: in place of `data`, stored ones to learn from. Rewards then serve only `evaluate`.
         objective: an `Objective`, or the name of a preset.
         config: a `TrainConfig`.
@@ -124,6 +124,7 @@ class Trainer:
         validate.check_sources(data, conversations, environment, config)
         toolbox = Toolbox(tools, environment)
         agent = validate.checked_agent(agent, bool(toolbox.names) or environment is not None, config)
+        data = validate.data_or_tasks(data, conversations, agent)
         scorer = Scorer(
             () if rewards is None else rewards,
             tools=bool(toolbox.names),

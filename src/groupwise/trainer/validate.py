@@ -7,6 +7,7 @@ from typing import Any
 from groupwise.config import OF_OUR_OWN_VLLM, TrainConfig
 from groupwise.envs.agents.agent import Agent, FunctionAgent
 from groupwise.envs.agents.command import CommandAgent
+from groupwise.envs.agents.verifiers import Verifiers
 from groupwise.errors import GroupwiseError, quoted, warn
 from groupwise.learner.teacher import NOT_SAMPLED
 from groupwise.objective.advantages import AdvantageRule
@@ -46,6 +47,14 @@ def checked_agent(agent: Any, has_other_turns: bool, config: TrainConfig) -> Age
     if not (isinstance(agent, Agent) or callable(agent)):
         raise GroupwiseError(f"agent must be a function, {{'command': [...]}} or a gw.Verifiers, not {quoted(agent)}.")
     return agent if isinstance(agent, Agent) else FunctionAgent(agent)
+
+
+def data_or_tasks(data: Any, conversations: Any, agent: Agent | None) -> Any:
+    """Returns the data, or by default a verifiers environment's tasks. It loads either way, so that a fault shows."""
+    if not isinstance(agent, Verifiers):
+        return data
+    tasks = agent.data
+    return tasks if data is None and conversations is None else data
 
 
 def fitted_objective(
