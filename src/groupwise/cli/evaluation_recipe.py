@@ -7,7 +7,8 @@ from typing import Any
 from groupwise.cli.recipe import READERS, evaluation_keys, flag_values, recipe_sections
 from groupwise.config import TrainConfig
 from groupwise.engine.sampling_params import SamplingParams
-from groupwise.errors import GroupwiseError, unknown_name
+from groupwise.envs.agents.verifiers import Verifiers
+from groupwise.errors import GroupwiseError, unknown_name, warn
 from groupwise.evaluation.evaluation import KEYS
 from groupwise.evaluation.sets import has_names
 from groupwise.objective.objective import Objective
@@ -44,6 +45,10 @@ def read_evaluation(path: Path, flags: Sequence[str]) -> dict[str, Any]:
     sets = {
         str(name): sampling | evaluation_keys(each, path.parent, but=given) | flagged for name, each in by_name.items()
     }
+    if isinstance(agent := arguments.get("agent"), Verifiers) and "data" not in sets.get("", ["data"]):
+        sets[""]["data"] = agent.data
+        if "agent" not in given:
+            warn(f"There is no held-out data, so this evaluates on the tasks that {agent.id} trains on.")
     if any("data" not in keys for keys in sets.values()):
         raise GroupwiseError(f"There is no held-out data. Give --data FILE, or add 'evaluate: FILE' to {path}.")
     keys = next(iter(sets.values()))

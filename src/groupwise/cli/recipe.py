@@ -30,7 +30,7 @@ _SOURCES = ("data", "conversations", "evaluate", "evaluate.data")
 _UNSET_BY_DEFAULT = [each.name for each in fields(TrainConfig) if each.default is None]
 _KNOWN = Keys(
     text={
-        "agent.command",
+        *("agent.command", "agent.verifiers", "agent.verifiers.id", "agent.verifiers.python"),
         *(*_TEXT_FLAGS, "rewards.regex", "rewards.regex.pattern", "evaluate.stop_strings", "evaluate.success_reward"),
         *(f"config.{name}" for name in (*_TEXT_FLAGS, "stop_strings", "metric_for_best_model")),
         *(f"{owner}.constraint.{kind}" for owner in ("config", "evaluate") for kind in ("regex", "choice")),
@@ -120,7 +120,8 @@ def read_recipe(path: Path, flags: Sequence[str] = ()) -> dict[str, Any]:
     named = {key: each for key, each in named.items() if each[0] not in (None, [], "")}
     for key in given:
         refuse_foreign_name(key)
-    for key in ("model", *(() if named.keys() & {"environment", "conversations"} else ("data", "rewards"))):
+    is_whole = named.keys() & {"environment", "conversations"} or references.is_verifiers(named.get("agent", [None])[0])
+    for key in ("model", *(() if is_whole else ("data", "rewards"))):
         if key not in named and not (key == "rewards" and named.keys() & {"teacher", "agent"}):
             raise GroupwiseError(
                 f"{path} needs {key!r}. A recipe has a model, and data and rewards, an environment or conversations. "

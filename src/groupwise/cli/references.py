@@ -14,6 +14,7 @@ from groupwise.calling import described
 from groupwise.checks import mapping, text
 from groupwise.data.files.shards import is_pattern, matches
 from groupwise.data.source import Source
+from groupwise.envs.agents.verifiers import Verifiers
 from groupwise.envs.open_env import OpenEnv
 from groupwise.errors import GroupwiseError, quoted, unknown_name
 from groupwise.provenance.files import with_neighbours
@@ -91,13 +92,33 @@ def function(key: str, value: Any, folder: Path) -> Callable[..., Any]:
 
 
 def agent(key: str, value: Any, folder: Path) -> Any:
-    """Resolves a function, or a command, whose words may name files beside the recipe."""
+    """Resolves a function, a verifiers environment, or a command, whose words may name files beside the recipe."""
+    if is_verifiers(value):
+        return _verifiers(value, folder)
     if not (isinstance(value, Mapping) and "command" in section(key, value)):
         return function(key, value, folder)
     if len(value) > 1 or not isinstance(words := section(key, value)["command"], list):
         raise GroupwiseError(f"An agent's command is written {{command: [python, agent.py]}}, not {quoted(value)}.")
     is_a_file = [os.path.isfile(folder / str(word)) for word in words]  # noqa: PTH113 - a word may be too long
     return {"command": [(folder / w).absolute() if found else w for w, found in zip(words, is_a_file, strict=True)]}
+
+
+def is_verifiers(value: Any) -> bool:
+    """Returns whether a recipe's agent is a verifiers environment, which has data of its own."""
+    return "verifiers" in map(key_name, value if isinstance(value, Mapping) else [value])
+
+
+def _verifiers(value: Any, folder: Path) -> Verifiers:
+    given = next(iter(value.values())) if isinstance(value, Mapping) and len(value) == 1 else None
+    keys: dict[str, Any] = section("verifiers", given) if isinstance(given, Mapping) else {"id": given}
+    if keys.get("id") is None:
+        raise GroupwiseError(
+            "A verifiers environment is written {verifiers: my-env}, or {verifiers: {id: my-env, python: DIR}} with "
+            "its arguments beside the id."
+        )
+    if isinstance(keys.get("python"), str):
+        keys["python"] = located(keys["python"], folder)
+    return Verifiers(**keys)
 
 
 def _makes_callables(found: Any) -> bool:

@@ -15,6 +15,7 @@ from groupwise.config import TrainConfig
 from groupwise.data.source import sources_of
 from groupwise.envs.agents.agent import Agent
 from groupwise.envs.agents.command import CommandAgent
+from groupwise.envs.agents.verifiers import Verifiers
 from groupwise.envs.open_env import OpenEnv
 from groupwise.evaluation.sets import named_sets
 from groupwise.files import files_in
@@ -58,8 +59,11 @@ class RecipeWriter:
         """Fills `files` and `notes`. `given` has the trainer's arguments that the task does not."""
         pinned: dict[str, Any] = {}
         recipe = self._models(task.source, given, pinned)
+        agent = task.agent.agent if task.agent else None
+        implied = agent.data if isinstance(agent, Verifiers) else None
         for key in ("data", "conversations"):
-            recipe[key] = None if given[key] is None else self._data(key, given[key], self._inputs["data"])
+            is_left_out = given[key] is None or given[key] is implied
+            recipe[key] = None if is_left_out else self._data(key, given[key], self._inputs["data"])
         recipe["rewards"] = [self._function("reward", each.function) for each in task.scorer.rewards.values()]
         if (episodes := task.episodes) is not None:
             tools = episodes.toolbox
@@ -67,7 +71,7 @@ class RecipeWriter:
                 self._function("tool", each) for name, each in tools.functions.items() if name not in tools.methods
             ]
             recipe["environment"] = episodes.environment and self._function("environment", episodes.environment)
-        recipe["agent"] = task.agent and self._agent(task.agent.agent)
+        recipe["agent"] = agent and self._agent(agent)
         recipe["optimizer"] = given["optimizer"] and self._function("optimizer", given["optimizer"])
         recipe["evaluate"] = self._evaluation(given["evaluate"])
         recipe["objective"] = self._objective(objective, config)
@@ -160,15 +164,32 @@ class RecipeWriter:
         return self._plain("objective", min(written, key=len, default={"preset": "grpo"} | options))
 
     def _agent(self, agent: Agent) -> Any:
+        if isinstance(agent, Verifiers):
+            own = {"id": agent.id, "python": agent.python, "max_tasks": agent.max_tasks}
+            keys = {key: value for key, value in own.items() if value is not None}
+            return {"verifiers": keys | self._plain("the agent", self._without_logins(agent.args))}
         if not isinstance(agent, CommandAgent):
             return self._function("agent", agent.definition)
         if (hidden := flags_without_secrets(tuple(agent.words))) != tuple(agent.words):
             return self._missing(f"the agent's command with its key: {' '.join(hidden)}")
-        own = {word: Path(word).resolve() for word in agent.files}
+        files = {word: Path(word).resolve() for word in agent.files}
         copies = {
-            word: self._copied(path, "")[:-1] if path.suffix == ".py" else str(path) for word, path in own.items()
+            word: self._copied(path, "")[:-1] if path.suffix == ".py" else str(path) for word, path in files.items()
         }
         return {"command": [copies.get(word, word) for word in agent.words]}
+
+    def _without_logins(self, value: Any, name: object = "") -> Any:
+        """Returns a verifiers environment's arguments without the keys that a header or an address may hold."""
+        if isinstance(value, Mapping):
+            if name == "headers":
+                return {key: self._missing(f"the header {key} of the agent") for key in value}
+            return {key: self._without_logins(item, key) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self._without_logins(item) for item in value]
+        try:
+            return Url(value) if name in ("base_url", "url") and isinstance(value, str) else value
+        except ValueError:
+            return self._missing(f"the {name} of the agent, which may be secret")
 
     def _function(self, kind: str, function: Any) -> Any:
         what = "the environment" if kind == "environment" else f"the {kind} {name_of(function)}"
