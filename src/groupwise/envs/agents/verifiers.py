@@ -141,7 +141,8 @@ def _interpreter(python: Any) -> str:
     if not isinstance(python, str | os.PathLike):
         raise GroupwiseError(f"python must be an interpreter's path or its environment's folder, not {quoted(python)}.")
     given = Path(python).expanduser()
-    if (found := shutil.which(given / "bin" / "python" if given.is_dir() else given)) is None:
+    file = given / "bin" / "python" if given.is_dir() else given
+    if (found := shutil.which(file.absolute()) or shutil.which(file)) is None:
         raise GroupwiseError(
             f"python={quoted(os.fspath(python))} is no interpreter, or folder with bin/python. {_HOW_TO_INSTALL}"
         )
