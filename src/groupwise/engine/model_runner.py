@@ -22,6 +22,7 @@ from groupwise.model.attention.interface import Attend, Layer
 from groupwise.model.backbone import Speedup
 from groupwise.model.head.supports import bytes_for, unpacked
 from groupwise.model.kernels.compile import PerLayerAttention
+from groupwise.model.kernels.cpu.attention import PagedAttention
 from groupwise.model.kernels.experts import experts_without_host_reads
 from groupwise.model.moe import recorded
 from groupwise.model.overrides import overridden
@@ -87,6 +88,7 @@ class ModelRunner:
         self._caches: list[LayerCache] = []
         self._windows: list[int | None] = []
         self._has_kernel, self._compiles = (each in policy.speedups for each in (Speedup.KERNEL, Speedup.COMPILE))
+        self._has_cpu_kernels = Speedup.CPU_KERNELS in policy.speedups
         if self._has_kernel:
             import_module("groupwise.engine.triton_kernel")  # which registers its operator
         self._record = GraphRecorder(self._device, strict=strict) if Speedup.GRAPHS in policy.speedups else None
@@ -161,7 +163,9 @@ class ModelRunner:
         kept = None if self._kept is None else read(self._kept[: step.repeats, :count])
         return Drawn(results[..., 0].astype(np.int64), results[..., 1], results[..., 2:].astype(np.int16), kept)
 
-    def _tile_shape(self, *, is_compiled: bool, is_graphed: bool) -> TileShape:
+    def _tile_shape(self, *, is_compiled: bool, is_graphed: bool) -> TileShape | None:
+        if self._has_cpu_kernels:  # which make their own
+            return None
         if self._has_kernel:
             return TileShape(_KERNEL_TILE, fixed=is_graphed, whole=True)
         if is_compiled:  # a compiled layer takes one set of tiles for each part
@@ -201,10 +205,12 @@ class ModelRunner:
         places = torch.where(is_real, given.tables[given.sequences, at // size] * size + at % size, 0)
         layout = Layout(given.tables, given.sequences, given.positions, places, given.shared, given.own, size)
         attend: Attend = PerLayerAttention(self._attends(layout, given, only_decodes))
+        if self._has_cpu_kernels:
+            attend = PagedAttention(*layout[:4], size, partial(self._next_cache, iter([*self._caches])))
         positions, placed = at + given.shifts, pictures.placed if pictures else []
         if pictures:
             positions, attend = pictures.positions(positions), pictures.attention(attend, self._caches)
-        elif not only_decodes:
+        elif not only_decodes and self._compiles:
             attend = partial(attend)  # only a `PerLayerAttention` itself is compiled
         recurrence = None
         if self._states and step is not None and step.counts.max() > 1:
@@ -268,16 +274,24 @@ class ModelRunner:
             return partial(attend_in_torch, cache, layout.places, shared, own)
 
         def with_a_new_cache(query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
-            places = (self._scheduler.pool.size + 1) * layout.page_size
-            # Zeros, since a NaN would spread even from where it is masked.
-            self._caches.append(LayerCache(*(mmap_zeros(x, places, len(x), x.shape[-1]) for x in (key, value))))
-            self._windows.append(layer.window)
-            return bound(self._caches[-1], layer.window)(query, key, value, layer)
+            return bound(self._new_cache(key, value, layer.window), layer.window)(query, key, value, layer)
 
         own_memory = _cloned(layout) if self._has_kernel else layout
         yield from map(bound, [*self._caches], self._windows)
         while True:
             yield with_a_new_cache
+
+    def _next_cache(self, made: Iterator[LayerCache], heads: int, dim: int, window: int | None) -> LayerCache:
+        return next(made, None) or self._new_cache(
+            like := torch.empty(heads, 0, dim, dtype=torch.float32), like, window
+        )
+
+    def _new_cache(self, key: Tensor, value: Tensor, window: int | None) -> LayerCache:
+        places = (self._scheduler.pool.size + 1) * self._scheduler.pool.page_size
+        # Zeros, since a NaN would spread even from where it is masked.
+        self._caches.append(LayerCache(*(mmap_zeros(x, places, len(x), x.shape[-1]) for x in (key, value))))
+        self._windows.append(window)
+        return self._caches[-1]
 
     def _copy_pages(self, sources: Mapping[int, int]) -> None:
         if not sources:

@@ -10,6 +10,7 @@ from torch import Tensor
 from groupwise.engine.probe import Probe
 from groupwise.model.backbone import Speedup
 from groupwise.model.kernels.compile import compilable
+from groupwise.model.kernels.cpu import library, llama
 from groupwise.model.lora import trial_adapter
 from groupwise.model.policy import Row, TreePolicy
 from groupwise.model.precision import float32_compute, has_bfloat16_weights, is_coarser_than_float32
@@ -40,6 +41,15 @@ def available_speedups(policy: TreePolicy) -> list[Speedup]:
     return speedups + ([Speedup.FLEX, Speedup.KERNEL, Speedup.GRAPHS] if model.device.type == "cuda" else [])
 
 
+def suits_the_cpu_kernels(policy: TreePolicy) -> bool:
+    """Returns whether the CPU kernels can run the whole model, in place of all other speed-ups."""
+    model = policy.model
+    is_plain = (
+        model.device.type == "cpu" and not policy.bf16 and {p.dtype for p in model.parameters()} == {torch.float32}
+    )
+    return is_plain and library.is_supported() and bool(policy.layers) and all(map(llama.fits, policy.layers))
+
+
 def with_speedups(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> tuple[TreePolicy, dict[str, str]]:
     """Returns the policy with each speed-up of `wanted` that passes its trial, and why the others failed.
 
@@ -55,15 +65,27 @@ def with_speedups(policy: TreePolicy, wanted: list[Speedup], context: int | None
 @torch.no_grad()
 def frozen_with_speedups(policy: TreePolicy) -> tuple[TreePolicy, dict[str, str]]:
     """Like `with_speedups`, for a teacher or reference. It only scores, so it needs and is tried on nothing else."""
-    if Speedup.ONEDNN not in available_speedups(policy):
-        return policy, {}
-    candidate, random = replace(policy, speedups=(Speedup.ONEDNN,)), Random(0)
+    wanted = [Speedup.CPU_KERNELS] * suits_the_cpu_kernels(policy)
+    wanted += [Speedup.ONEDNN] * (Speedup.ONEDNN in available_speedups(policy))
+    random, failures = Random(0), dict[str, str]()
     tokens = random.choices(range(min(policy.head.layer.out_features, 1000)), k=3 * _STEPS)
     rows = [Row(tuple(tokens[:_STEPS]), tuple(tokens[start:][:_STEPS])) for start in (_STEPS, 2 * _STEPS)]
-    want, got = (each.logprobs(rows, 1.0)[0].diff() for each in (policy, candidate))
-    if not (gap := _relative_error(got, want)) <= _TOLERANCE:
-        return policy, {Speedup.ONEDNN: f"its log-probs are off by {gap:.1e} of their norm"}
-    return candidate, {}
+    for speedup in wanted:
+        candidate, want = replace(policy, speedups=(speedup,)), policy.logprobs(rows, 1.0)[0].diff()
+        try:
+            if (gap := _relative_error(candidate.logprobs(rows, 1.0)[0].diff(), want)) <= _TOLERANCE:
+                return candidate, failures
+            failures[speedup] = f"its log-probs are off by {gap:.1e} of their norm"
+        except Exception as error:
+            failures[speedup] = _as_a_failure(error)
+    return policy, failures
+
+
+def _as_a_failure(error: Exception) -> str:
+    if is_out_of_memory(error):
+        raise error
+    detail = str(error).strip().partition("\n")[0]
+    return f"it raised {type(error).__name__}: {detail[:160]}"
 
 
 def _with_speedups(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> tuple[TreePolicy, dict[str, str]]:
@@ -79,10 +101,7 @@ def _with_speedups(policy: TreePolicy, wanted: list[Speedup], context: int | Non
         try:
             got = _trial(candidate, lengths)
         except Exception as error:  # a missing compiler, a shape that a kernel lacks, a step that syncs with the host
-            if is_out_of_memory(error):
-                raise
-            detail = str(error).strip().partition("\n")[0]
-            failures[name] = f"it raised {type(error).__name__}: {detail[:160]}"
+            failures[name] = _as_a_failure(error)
             return None
         errors = {part: _relative_error(got[part], want) for part, want in exact.items()}
         for part, gap in errors.items():

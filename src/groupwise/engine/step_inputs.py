@@ -39,9 +39,19 @@ class StepInputs(NamedTuple):
 
     @classmethod
     def of(
-        cls, step: Step, scheduler: Scheduler, shifts: np.ndarray, stop_ids: np.ndarray, shape: TileShape, rows: int
+        cls,
+        step: Step,
+        scheduler: Scheduler,
+        shifts: np.ndarray,
+        stop_ids: np.ndarray,
+        shape: TileShape | None,
+        rows: int,
     ) -> "StepInputs":
-        """Lays out a step, padded to at least `rows` sequences. `shifts` and `stop_ids` are by slot."""
+        """Lays out a step, padded to at least `rows` sequences. `shifts` and `stop_ids` are by slot.
+
+        Without a `shape`, it has no tiles.
+        """
+        is_fixed = shape is not None and shape.fixed
         size, spare = scheduler.pool.page_size, max(rows - len(step.slots), 0)
 
         def padded(values: np.ndarray, fill: int = 0, count: int = spare) -> np.ndarray:
@@ -52,15 +62,17 @@ class StepInputs(NamedTuple):
         ends, slots = counts.cumsum(), padded(step.slots)[sequences]
         positions = padded(step.starts, PADDING)[sequences] + np.arange(len(sequences)) - (ends - counts)[sequences]
         stops = np.minimum((positions + step.repeats - 1) // size + 1, scheduler.tables.shape[1]) * (positions >= 0)
-        tables = padded(scheduler.tables[step.slots, : None if shape.fixed else max(stops.max(), 2)], NULL_PAGE)
+        tables = padded(scheduler.tables[step.slots, : None if is_fixed else max(stops.max(), 2)], NULL_PAGE)
 
-        whole = np.minimum(scheduler.prompt_lengths[step.slots], step.starts) // size * (step.counts <= _SHORT_CHUNK)
-        pages = padded(whole)[sequences]
-        shared = shared_tiles(np.where(pages > 0, tables[sequences, pages - 1], NULL_PAGE), pages, shape)
-        own = own_tiles(counts, pages, stops, shape)
+        shared, own = list[Tiles](), list[Tiles]()
+        if shape is not None:
+            whole = np.minimum(scheduler.prompt_lengths[step.slots], step.starts) // size
+            pages = padded(whole * (step.counts <= _SHORT_CHUNK))[sequences]
+            shared = shared_tiles(np.where(pages > 0, tables[sequences, pages - 1], NULL_PAGE), pages, shape)
+            own = own_tiles(counts, pages, stops, shape)
 
         computing, sources = np.unique(step.sources, return_inverse=True)
-        if idle := spare * shape.fixed:  # in a graph, padding draws too
+        if idle := spare * is_fixed:  # in a graph, padding draws too
             computing, sources = np.arange(rows), np.arange(rows)
         return cls(
             token_ids=np.where(positions >= 0, scheduler.tokens[slots, positions], 0),

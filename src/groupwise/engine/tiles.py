@@ -48,6 +48,8 @@ def own_tiles(counts: np.ndarray, starts: np.ndarray, stops: np.ndarray, shape: 
 
 def cells_of(sets: list[Tiles]) -> np.ndarray:
     """Returns each token's place among the sets' cells, flattened and joined."""
+    if not sets:
+        return np.zeros(0, np.int64)
     cells = np.concatenate([each.tokens.ravel() for each in sets])
     places = np.flatnonzero(cells != PADDING)
     return places[cells[places].argsort()]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from enum import StrEnum
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +16,9 @@ from groupwise.model.attention.flex import FlexTreeAttention
 from groupwise.model.attention.interface import Attend, our_attention, run_backbone
 from groupwise.model.attention.pictures import both_ways
 from groupwise.model.kernels.compile import compiled, for_decoding, for_scoring
+from groupwise.model.kernels.cpu import llama
+from groupwise.model.kernels.cpu.attention import TreeAttention
+from groupwise.model.kernels.cpu.functions import product
 from groupwise.model.kernels.fused_linear import copied_linears
 from groupwise.model.kernels.linear import (
     Product,
@@ -27,7 +30,7 @@ from groupwise.model.kernels.linear import (
     widening_linear,
 )
 from groupwise.model.lora import without_input_casts
-from groupwise.model.overrides import rerouted
+from groupwise.model.overrides import overridden, rerouted
 from groupwise.model.prefix_tree import PrefixTree
 from groupwise.model.recurrent.interface import ATTENTION_LAYERS, Recurrence, layer_types, route_mixers
 from groupwise.model.recurrent.tree import TreeRecurrence
@@ -38,6 +41,7 @@ from groupwise.types import Images
 class Speedup(StrEnum):
     """An optional optimisation. Each changes results only by rounding, and is checked at start-up before it is used."""
 
+    CPU_KERNELS = "the CPU kernels"
     ONEDNN = "oneDNN"
     JOINED = "joined projections"
     FLEX = "FlexAttention"
@@ -71,7 +75,8 @@ class Backbone:
         """Returns the last hidden state of each node. `images` has an entry for each of the tree's sequences."""
         with autocast(self.model, self.bf16):
             pictures, prompts, positions = pictures_on_tree(self.model, tree, images)
-        causal = (FlexTreeAttention if Speedup.FLEX in self.speedups else BlockAttention)(tree, self.model.device)
+        masked = FlexTreeAttention if Speedup.FLEX in self.speedups else BlockAttention
+        causal = TreeAttention(tree) if Speedup.CPU_KERNELS in self.speedups else masked(tree, self.model.device)
         attend = both_ways(causal, pictures, lambda n, key, value: (key[:, prompts[n]], value[:, prompts[n]]))
         recurrence = TreeRecurrence(tree, self.model.device) if self.is_recurrent else None
         return self(tree.token_ids, positions, attend, recurrence, pictures)
@@ -87,11 +92,21 @@ class Backbone:
     @property
     def product(self) -> Product:
         """Returns the matmul function to use outside the decoder layers, as in the LM head."""
+        if Speedup.CPU_KERNELS in self.speedups:
+            return product
         return bfloat16_linear if self.bf16 else onednn_linear if Speedup.ONEDNN in self.speedups else widening_linear
 
     @contextmanager
     def scoring(self, part: nn.Module, *, compiling: bool = True) -> Iterator[None]:
         """Sets up `part` of the model, within the block, for the passes over many tokens that compute log-probs."""
+        if Speedup.CPU_KERNELS in self.speedups:
+            with (
+                our_attention(self.model),
+                overridden(llama.for_scoring(part)),
+                rerouted(llama.linears_for_scoring(part)),
+            ):
+                yield
+            return
         linears = onednn_linears(part) if Speedup.ONEDNN in self.speedups else {}
         layers = text_layers(self.model) if compiling and Speedup.COMPILE in self.speedups else []
         with our_attention(self.model), rerouted(linears), compiled(layers, for_scoring), self._adapters(part):
@@ -100,6 +115,13 @@ class Backbone:
     @contextmanager
     def decoding(self) -> Iterator[None]:
         """Sets up the model for decode steps within the block, on a copy of its weights where that is faster."""
+        if Speedup.CPU_KERNELS in self.speedups:
+            with torch.no_grad():
+                weights = llama.weights_for_decoding(self.model)
+                routines = {layer: partial(product, weight=own, bias=bias) for layer, (own, bias) in weights.items()}
+                with overridden(llama.for_decoding(text_layers(self.model), weights)), rerouted(routines):
+                    yield
+            return
         copy = bfloat16_copy if self.bf16 else packed_copy if Speedup.ONEDNN in self.speedups else None
         with torch.no_grad():
             # LoRA is not merged in bfloat16, where its small early updates would mostly be rounded away.

@@ -24,6 +24,8 @@ from groupwise.model.backbone import Backbone, Speedup, autocast, text_layers, v
 from groupwise.model.fsdp import as_root_forward
 from groupwise.model.head.lm_head import Head, sparse_embedding_grad
 from groupwise.model.head.logits import DenseLogits, HeadLogits, Logits
+from groupwise.model.kernels.cpu.head import WITHOUT_A_SOFT_CAP
+from groupwise.model.kernels.fused_head import COMPILED
 from groupwise.model.moe import Replay, Routers
 from groupwise.model.overrides import overridden
 from groupwise.model.prefix_tree import PrefixTree, TokenIds
@@ -280,7 +282,9 @@ class TreePolicy(Policy):
         with backbone.scoring(self.model.base_model), sparse_embedding_grad(self.model.get_input_embeddings()):
             hidden = backbone.on_tree(tree, [row.images for row in rows])
         nodes, layer = tree.scoring_nodes([row.scored for row in rows]), self.head.layer
-        fused = Speedup.COMPILE in self.speedups and not hidden.is_cpu  # a CPU's tile stays in its cache anyway
+        fused = COMPILED if Speedup.COMPILE in self.speedups and not hidden.is_cpu else None
+        if Speedup.CPU_KERNELS in self.speedups and self.head.softcap is None:
+            fused = WITHOUT_A_SOFT_CAP
         return HeadLogits(self.head, layer.weight, layer.bias, hidden, nodes, temperature, backbone.product, fused)
 
     def _recomputing(self, layer: nn.Module) -> AbstractContextManager[None]:

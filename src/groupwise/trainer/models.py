@@ -10,7 +10,13 @@ from transformers import PreTrainedModel
 from groupwise.checkpoint.fingerprints import add_other_model, dtype_of, start_of
 from groupwise.config import TrainConfig
 from groupwise.engine.builtin import EngineLimits
-from groupwise.engine.speedups import BF16, available_speedups, frozen_with_speedups, with_speedups
+from groupwise.engine.speedups import (
+    BF16,
+    available_speedups,
+    frozen_with_speedups,
+    suits_the_cpu_kernels,
+    with_speedups,
+)
 from groupwise.engine.startup_check import check_images, choose_policy
 from groupwise.engine.vllm.teacher import TeacherServer
 from groupwise.errors import GroupwiseError, warn
@@ -216,6 +222,11 @@ def policy_with_speedups(
     if not isinstance(policy, TreePolicy):
         return policy
 
+    if not config.torch_compile and suits_the_cpu_kernels(policy):
+        policy, failures = with_speedups(policy, [Speedup.CPU_KERNELS], context_length)
+        if not failures:
+            return policy
+        say([f"Note: running without {name}, because {reason}" for name, reason in failures.items()])
     if compiling := [Speedup.COMPILE] * _compiles(policy, config):
         say(["Compiling the model's layers, which can take a minute. torch_compile=False skips this."])
     policy, failures = with_speedups(policy, available_speedups(policy) + compiling, context_length)

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 
 from groupwise.model.head.supports import decoded, unpacked
-from groupwise.model.kernels.fused_head import Scales, Softmax, folded, tile_gradient
-from groupwise.model.kernels.linear import Product
+from groupwise.model.kernels.fused_head import Scales, Softmax, TileKernels
+from groupwise.model.kernels.linear import Product, grad_to_add_to
 from groupwise.runtime.device import send
 
 # A CPU's tile stays in its cache. An accelerator's is large enough to hide the cost of launching its kernels.
@@ -55,13 +55,13 @@ class Head:
         temperature: float,
         product: Product = linear,
         *,
-        fused: bool = False,
+        fused: TileKernels | None = None,
         supports: Sequence[bytes] = (),
     ) -> tuple[Tensor, Tensor]:
         """Returns the log-prob and entropy of each (node, target) pair, where a node is a row of `hidden`.
 
-        `nodes` and `targets` are on the CPU. A node that several pairs share is computed once. With `fused`, the
-        elementwise work is compiled, and a node is computed once for each of its distinct targets. With `supports`,
+        `nodes` and `targets` are on the CPU. A node that several pairs share is computed once. With `fused`, those
+        kernels do the elementwise work, and a node is computed once for each of its distinct targets. With `supports`,
         each pair is normalised over its own set of tokens.
         """
         weight, bias = self.layer.weight, self.layer.bias
@@ -69,7 +69,7 @@ class Head:
             pairs, rows = (nodes * len(weight) + targets).unique(return_inverse=True)
             used, rows, targets = (send(x, hidden.device) for x in (pairs // len(weight), rows, pairs % len(weight)))
             logps, entropies = _FusedLogprobs.apply(
-                hidden.index_select(0, used), weight, bias, targets, self, temperature, product
+                hidden.index_select(0, used), weight, bias, targets, self, temperature, product, fused
             )
             return logps.index_select(0, rows), entropies.index_select(0, rows)
         bits = None
@@ -151,7 +151,7 @@ class _FusedLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Head, temperature: float,
-        product: Product,
+        product: Product, kernels: TileKernels,
     ) -> tuple[Tensor, Tensor]:  # fmt: skip
         dtype = torch.promote_types(hidden.dtype, torch.float32)
 
@@ -162,11 +162,11 @@ class _FusedLogprobs(torch.autograd.Function):
         scales = Scales(full(head.scale / (cap or temperature)), full(cap / temperature) if cap else None)
         state = Softmax(*(full(value, len(hidden)) for value in (0, torch.finfo(dtype).min, 0, 0)))
         for tile, raw in tiles(hidden, weight, bias, product):
-            state = folded(state, raw, targets - tile.start, scales)
+            state = kernels.folded(state, raw, targets - tile.start, scales)
         log_total = state.total.log()
         entropies = log_total - state.moment / state.total
         ctx.save_for_backward(hidden, weight, bias, targets, state.peak + log_total, entropies)
-        ctx.head, ctx.scales, ctx.product = head, scales, product
+        ctx.head, ctx.scales, ctx.product, ctx.kernels = head, scales, product, kernels
         return state.chosen - state.peak - log_total, entropies
 
     @staticmethod
@@ -176,9 +176,9 @@ class _FusedLogprobs(torch.autograd.Function):
 
         def grad_of(tile: slice, raw: Tensor) -> Tensor:
             columns = targets - tile.start
-            return tile_gradient(raw, columns, ctx.scales, normaliser, entropies, grad_logps, grad_entropies)
+            return ctx.kernels.gradient(raw, columns, ctx.scales, normaliser, entropies, grad_logps, grad_entropies)
 
-        return *linear_backward(ctx, hidden, weight, bias, grad_of), None, None, None, None
+        return *linear_backward(ctx, hidden, weight, bias, grad_of), None, None, None, None, None
 
 
 def linear_backward(
@@ -232,14 +232,6 @@ def _locate(targets: Tensor, tile: slice) -> tuple[Tensor, Tensor]:
     """Returns which targets lie in the tile, and a column for each that is safe to index either way."""
     columns = (targets - tile.start).clamp_(0, tile.stop - tile.start - 1)
     return columns + tile.start == targets, columns
-
-
-def grad_to_add_to(weight: Tensor) -> Tensor | None:
-    """Returns the weight's existing gradient if it may be added to in place, and else None.
-
-    That takes a leaf weight on a CPU, with no hook that expects to see each new part of its gradient.
-    """
-    return weight.grad if weight.is_cpu and weight.is_leaf and not weight._backward_hooks else None
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch import Tensor
 from groupwise.model.head.divergence import Comparison, TiledDivergence, divergence
 from groupwise.model.head.lm_head import Head
 from groupwise.model.head.supports import decoded, unpacked
+from groupwise.model.kernels.fused_head import TileKernels
 from groupwise.model.kernels.linear import Product
 from groupwise.runtime.device import send
 
@@ -51,7 +52,7 @@ class HeadLogits(Logits):
     nodes: Tensor
     temperature: float
     product: Product
-    fused: bool
+    fused: TileKernels | None
 
     @property
     def vocabulary(self) -> int:
@@ -62,7 +63,7 @@ class HeadLogits(Logits):
         return self.head.logprobs(*arguments, fused=self.fused, supports=supports)
 
     def logprobs_of_several(self, targets: Tensor) -> Tensor:
-        each = replace(self, nodes=self.nodes.repeat_interleave(targets.shape[1]), fused=False)
+        each = replace(self, nodes=self.nodes.repeat_interleave(targets.shape[1]), fused=None)
         return each.logprobs(targets.flatten())[0].view(targets.shape)
 
     def divergences(self, teacher: Logits, beta: float) -> Tensor:

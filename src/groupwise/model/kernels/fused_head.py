@@ -3,6 +3,7 @@
 Each position has one target, so that finding it is a comparison, which fuses, and not a scatter, which does not.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -30,17 +31,24 @@ class Softmax(NamedTuple):
     moment: Tensor  # the sum of z e^z
 
 
-def folded(state: Softmax, raw: Tensor, columns: Tensor, scales: Scales) -> Softmax:
-    """Returns the softmax with one more tile. `columns` are the targets, counted from the tile's start."""
+class TileKernels(NamedTuple):
+    """The two functions of a tile. In both, `columns` are the targets, counted from the tile's start."""
+
+    folded: Callable[[Softmax, Tensor, Tensor, Scales], Softmax]  # returns the softmax with one more tile
+    # Returns the gradient of the tile, in its dtype. After the tile, `columns` and the scales, it takes the
+    # log-normalisers, the entropies, and the gradients of the log-probs and of the entropies.
+    gradient: Callable[..., Tensor]
+
+
+def _folded(state: Softmax, raw: Tensor, columns: Tensor, scales: Scales) -> Softmax:
     return Softmax(*run_fused(_fold, raw, columns, *scales, *state))
 
 
-def tile_gradient(raw: Tensor, columns: Tensor, scales: Scales, *by_position: Tensor) -> Tensor:
-    """Returns the gradient of `raw`, in its dtype.
-
-    `by_position` are the log-normalisers, the entropies, and the gradients of the log-probs and of the entropies.
-    """
+def _tile_gradient(raw: Tensor, columns: Tensor, scales: Scales, *by_position: Tensor) -> Tensor:
     return run_fused(_gradient, raw, columns, *scales, *(each.detach() for each in by_position))
+
+
+COMPILED = TileKernels(_folded, _tile_gradient)
 
 
 def _fold(

@@ -69,6 +69,16 @@ def plain_linears(module: nn.Module) -> list[nn.Linear]:
     return [layer for layer in module.modules() if type(layer) is nn.Linear and "forward" not in vars(layer)]
 
 
+def grad_to_add_to(weight: Tensor) -> Tensor | None:
+    """Returns the weight's existing gradient if it may be added to in place, and else None.
+
+    That takes a leaf weight on a CPU, with no hook that expects to see each new part of its gradient.
+    """
+    has_hooks = weight._backward_hooks or weight._post_accumulate_grad_hooks
+    grad = weight.grad if weight.is_cpu and weight.is_leaf and not has_hooks else None
+    return grad if grad is not None and not grad.is_sparse and grad.is_contiguous() else None
+
+
 def _differentiable(layer: nn.Linear, inputs: Tensor) -> Tensor:
     """Runs the layer through oneDNN. Its weight is read at each call, since FSDP all-gathers it only then."""
     return _OneDnnLinear.apply(inputs, layer.weight, layer.bias)

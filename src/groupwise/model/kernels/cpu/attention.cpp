@@ -1,0 +1,282 @@
+// Attention on a prefix tree, with its gradient, and on the paged KV cache.
+//
+// A tile's queries lie across a vector's lanes, so the softmax needs no sum within a vector, and keys and values are
+// read where they lie. A tile reads only the keys that one of its tokens sees.
+#include <numeric>
+
+#include "kernels.h"
+
+namespace {
+
+constexpr long MOST_TOKENS = 32, CHUNK = 64;  // in a tile, and keys at a time
+constexpr float MASKED = -1e30f;
+
+struct Key {
+  long place;
+  unsigned seen_by;  // a bit for each of the tile's tokens
+};
+
+// Some tokens' queries for one key head. Each lane has one head of one token.
+struct Tile {
+  long lanes, vectors, dim, offsets[COLUMNS];
+  Integers bits[VECTORS] = {};
+
+  Tile(const Attention& layer, long head, const long* tokens, long count) : dim(layer.dim) {
+    long group = layer.heads / layer.key_heads;
+    lanes = count * group, vectors = blocks(lanes, LANES);
+    for (long lane = 0; lane < lanes; lane++) {
+      offsets[lane] = tokens[lane / group] * layer.heads + head * group + lane % group;
+      bits[lane / LANES][lane % LANES] = 1u << lane / group;
+    }
+  }
+
+  void read(const float* from, Vector* columns) const {
+    const float* rows[COLUMNS];
+    for (long lane = 0; lane < lanes; lane++) rows[lane] = from + offsets[lane] * dim;
+    to_columns(rows, lanes, dim, columns, vectors);
+  }
+
+  void write(const Vector* columns, float* to) const {
+    float* rows[COLUMNS];
+    for (long lane = 0; lane < lanes; lane++) rows[lane] = to + offsets[lane] * dim;
+    to_rows(columns, vectors, rows, lanes, dim, false);
+  }
+
+  INLINE Vector masked(Vector scores, Key key, long j) const {
+    return (bits[j] & int(key.seen_by)) != 0 ? scores : filled(MASKED);
+  }
+};
+
+// A run of keys, or of their values, for one key head.
+struct Chunk {
+  const float* rows[CHUNK];
+  long count, dim;
+
+  Chunk(const Attention& layer, const float* all, long head, const Key* keys, long left)
+      : count(std::min(CHUNK, left)), dim(layer.dim) {
+    auto row = [&](long key) { return all + (keys[key].place * layer.key_heads + head) * dim; };
+    for (long key = 0; key < CHUNK; key++) rows[key] = row(std::min(key, count - 1));
+    for (long key = CHUNK; key < std::min(left, 2 * CHUNK); key++) {
+      for (long d = 0; d < dim; d += 16) __builtin_prefetch(row(key) + d, 0, 2);
+    }
+  }
+
+  // products[key] = rows[key] . columns
+  void times(const Vector* columns, long vectors, Vector* products) const {
+    for (long first = 0; first < count; first += ROWS) {
+      const float* own[ROWS];
+      std::copy_n(rows + first, ROWS, own);
+      tile(vectors, dim, [&](long i, long d) INLINED { return own[i][d]; }, columns, vectors,
+           [&](long i, long j, Vector value) INLINED { products[(first + i) * vectors + j] = value; });
+    }
+  }
+
+  // columns[d] += the sum over the keys of rows[key][d] * weights[key]
+  void add_weighted(const Vector* weights, long vectors, Vector* columns) const {
+    for (long first = 0; first < dim; first += ROWS) {
+      tile(vectors, count, [&](long i, long key) INLINED { return rows[key][first + i]; }, weights, vectors,
+           [&](long i, long j, Vector value) INLINED { columns[(first + i) * vectors + j] += value; });
+    }
+  }
+};
+
+void attend(const Attention& layer, const Tile& own, long head, const std::vector<Key>& seen, const float* queries,
+            const float* keys, const float* values, float* out, float* normalisers) {
+  long vectors = own.vectors, size = layer.dim * vectors, total = seen.size();
+  Vector *query = scratch(2 * size + CHUNK * vectors), *output = query + size, *scores = output + size;
+  Vector peak[VECTORS], mass[VECTORS] = {};
+  own.read(queries, query);
+  for (long cell = 0; cell < size; cell++) query[cell] *= float(layer.scale), output[cell] = Vector{};
+  std::fill_n(peak, VECTORS, filled(MASKED / 2));
+  for (long first = 0; first < total; first += CHUNK) {
+    Chunk key(layer, keys, head, &seen[first], total - first), value(layer, values, head, &seen[first], total - first);
+    key.times(query, vectors, scores);
+    for (long j = 0; j < vectors; j++) {
+      Vector top = peak[j];
+      for (long n = 0; n < key.count; n++) {
+        top = larger(top, scores[n * vectors + j] = own.masked(scores[n * vectors + j], seen[first + n], j));
+      }
+      Vector kept = exponential(peak[j] - top), added = {};
+      for (long n = 0; n < key.count; n++) added += scores[n * vectors + j] = exponential(scores[n * vectors + j] - top);
+      for (long d = 0; d < layer.dim; d++) output[d * vectors + j] *= kept;
+      peak[j] = top, mass[j] = mass[j] * kept + added;
+    }
+    value.add_weighted(scores, vectors, output);
+  }
+  for (long j = 0; j < vectors; j++) {
+    Vector share = mass[j] == 0 ? Vector{} : 1 / mass[j];  // padding sees nothing
+    for (long d = 0; d < layer.dim; d++) output[d * vectors + j] *= share;
+  }
+  own.write(output, out);
+  for (long lane = 0; normalisers && lane < own.lanes; lane++) {
+    normalisers[own.offsets[lane]] = peak[lane / LANES][lane % LANES] + std::log(mass[lane / LANES][lane % LANES]);
+  }
+}
+
+// Adds to each key's row of `grads` the sum over the lanes of its weight there times that lane's row.
+void add_to_keys(const Attention& layer, const Tile& own, long head, const Key* keys, long count, const Vector* weights,
+                 const Vector* rows, float* grads) {
+  long width = blocks(layer.dim, LANES), at_once = blocks(width, blocks(width, VECTORS)), stride = own.vectors * LANES;
+  for (long first = 0; first < count; first += ROWS) {
+    const float* factors = reinterpret_cast<const float*>(weights) + first * stride;
+    for (long start = 0; start < width; start += at_once) {
+      auto add = [&](long i, long j, Vector value) INLINED {
+        if (first + i >= count) return;
+        long d = (start + j) * LANES;
+        float* to = grads + (keys[first + i].place * layer.key_heads + head) * layer.dim + d;
+        store(to, value + load(to, layer.dim - d), layer.dim - d);
+      };
+      tile(std::min(at_once, width - start), own.lanes, [&](long i, long lane) INLINED { return factors[i * stride + lane]; },
+           rows + start, width, add);
+    }
+  }
+}
+
+long tokens_in(const Attention& layer, long lanes) {
+  return std::clamp(lanes / (layer.heads / layer.key_heads), 1L, MOST_TOKENS);
+}
+
+// Node k is on the path of node q when k <= q < ends[k].
+struct Tree {
+  const long *ends, *positions;
+  long nodes;
+
+  Tile tile_at(const Attention& layer, long head, long first, std::vector<Key>& seen) const {
+    long tokens[MOST_TOKENS], count = std::min(tokens_in(layer, COLUMNS), nodes - first);
+    std::iota(tokens, tokens + count, first);
+    seen.clear();
+    for (long key = 0; key < first + count; key = ends[key] > first ? key + 1 : ends[key]) {
+      long from = std::max(key - first, 0L), to = std::clamp(ends[key] - first, 0L, count);
+      unsigned seen_by = to > from ? (1UL << to) - (1UL << from) : 0;
+      for (long token = from; layer.window && token < to; token++) {
+        if (positions[first + token] - positions[key] >= layer.window) seen_by &= ~(1u << token);
+      }
+      if (seen_by) seen.push_back({key, seen_by});
+    }
+    return {layer, head, tokens, count};
+  }
+};
+
+// Lists the keys that some of a step's tokens see. A page that several of them have is listed once.
+void keys_in_pages(const Pages& pages, long window, const long* tokens, long count, std::vector<Key>& seen) {
+  long size = pages.page_size, last = 0;
+  for (long token = 0; token < count; token++) last = std::max(last, pages.positions[tokens[token]]);
+  seen.clear();
+  for (long column = 0; column * size <= last; column++) {
+    auto page_of = [&](long token) { return pages.tables[pages.sequences[tokens[token]] * pages.table_width + column]; };
+    for (long first = 0, stop = 0; first < count; first = stop) {
+      while (stop < count && page_of(stop) == page_of(first)) stop++;
+      for (long offset = 0; offset < size; offset++) {
+        unsigned seen_by = 0;
+        for (long token = first; token < stop; token++) {
+          long back = pages.positions[tokens[token]] - column * size - offset;
+          seen_by |= unsigned(back >= 0 && (!window || back < window)) << token;
+        }
+        if (seen_by) seen.push_back({page_of(first) * size + offset, seen_by});
+      }
+    }
+  }
+}
+
+}  // namespace
+
+extern "C" void paged_attention(const Attention* layer, const Pages* pages, const float* queries, const float* keys,
+                                const float* values, float* out) {
+  // In this order, tokens that share pages are neighbours.
+  std::vector<long> order(pages->tokens), starts;
+  std::iota(order.begin(), order.end(), 0);
+  auto table = [&](long token) { return pages->tables + pages->sequences[token] * pages->table_width; };
+  std::stable_sort(order.begin(), order.end(), [&](long a, long b) {
+    long width = table(a) == table(b) ? 0 : pages->table_width;
+    return std::lexicographical_compare(table(a), table(a) + width, table(b), table(b) + width);
+  });
+  // Different sequences share one vector, since each pays for the others' own keys. One sequence fills a whole tile.
+  for (long first = 0, stop = 0; first < pages->tokens; first = stop) {
+    auto extend = [&](long lanes, auto belongs) {
+      while (stop < std::min(first + tokens_in(*layer, lanes), pages->tokens) && belongs(table(order[stop]))) stop++;
+    };
+    extend(COLUMNS, [&](const long* other) { return other == table(order[first]); });
+    extend(LANES, [&](const long* other) { return *other == *table(order[first]); });
+    starts.push_back(first);
+  }
+  long tiles = starts.size();
+  starts.push_back(pages->tokens);
+#pragma omp parallel
+  {
+    std::vector<Key> seen;
+#pragma omp for schedule(dynamic) nowait
+    for (long job = 0; job < tiles * layer->key_heads; job++) {
+      long number = job / layer->key_heads, head = job % layer->key_heads, count = starts[number + 1] - starts[number];
+      const long* tokens = &order[starts[number]];
+      keys_in_pages(*pages, layer->window, tokens, count, seen);
+      attend(*layer, Tile(*layer, head, tokens, count), head, seen, queries, keys, values, out, nullptr);
+    }
+  }
+}
+
+extern "C" void tree_attention(const Attention* layer, const long* ends, const long* positions, long nodes,
+                               const float* queries, const float* keys, const float* values, float* out,
+                               float* normalisers) {
+  Tree tree{ends, positions, nodes};
+  long size = tokens_in(*layer, COLUMNS), tiles = blocks(nodes, size);
+#pragma omp parallel
+  {
+    std::vector<Key> seen;
+#pragma omp for schedule(dynamic) nowait
+    for (long job = 0; job < tiles * layer->key_heads; job++) {
+      Tile own = tree.tile_at(*layer, job / tiles, job % tiles * size, seen);
+      attend(*layer, own, job / tiles, seen, queries, keys, values, out, normalisers);
+    }
+  }
+}
+
+// The keys' and values' gradients are added to `copies` tensors of each, so that no two threads write to one place.
+extern "C" void tree_attention_backward(const Attention* layer, const long* ends, const long* positions, long nodes,
+                                        const float* queries, const float* keys, const float* values, const float* out,
+                                        const float* normalisers, const float* grad, float* query_grad, float* key_grads,
+                                        float* value_grads, long copies) {
+  Tree tree{ends, positions, nodes};
+  long size = tokens_in(*layer, COLUMNS), dim = layer->dim, width = blocks(dim, LANES);
+  float scale = layer->scale;
+#pragma omp parallel for schedule(dynamic)
+  for (long job = 0; job < copies * layer->key_heads; job++) {
+    long head = job / copies, copy = job % copies * nodes * layer->key_heads * dim;
+    Vector *query = scratch(VECTORS * (3 * dim + 2 * CHUNK) + 2 * COLUMNS * width), *pull = query + VECTORS * dim;
+    Vector *result = pull + VECTORS * dim, *weights = result + VECTORS * dim, *slopes = weights + VECTORS * CHUNK;
+    Vector *query_rows = slopes + VECTORS * CHUNK, *pull_rows = query_rows + COLUMNS * width;
+    std::vector<Key> seen;
+    for (long node = job % copies * size; node < nodes; node += copies * size) {
+      Tile own = tree.tile_at(*layer, head, node, seen);
+      long vectors = own.vectors, total = seen.size();
+      Vector normaliser[VECTORS] = {}, mean[VECTORS] = {};
+      own.read(queries, query), own.read(grad, pull), own.read(out, result);
+      for (long d = 0; d < dim; d++) {
+        for (long j = 0, cell = d * vectors; j < vectors; j++, cell++) {
+          mean[j] += pull[cell] * result[cell], query[cell] *= scale, result[cell] = Vector{};
+        }
+      }
+      for (long lane = 0; lane < own.lanes; lane++) {
+        normaliser[lane / LANES][lane % LANES] = normalisers[own.offsets[lane]];
+        for (long d = 0; d < dim; d += LANES) {
+          query_rows[lane * width + d / LANES] = load(queries + own.offsets[lane] * dim + d, dim - d);
+          pull_rows[lane * width + d / LANES] = load(grad + own.offsets[lane] * dim + d, dim - d);
+        }
+      }
+      for (long first = 0; first < total; first += CHUNK) {
+        Chunk key(*layer, keys, head, &seen[first], total - first);
+        key.times(query, vectors, weights);
+        Chunk(*layer, values, head, &seen[first], total - first).times(pull, vectors, slopes);
+        for (long n = 0; n < key.count; n++) {
+          for (long j = 0, cell = n * vectors; j < vectors; j++, cell++) {
+            weights[cell] = exponential(own.masked(weights[cell], seen[first + n], j) - normaliser[j]);
+            slopes[cell] = weights[cell] * (slopes[cell] - mean[j]) * scale;
+          }
+        }
+        key.add_weighted(slopes, vectors, result);
+        add_to_keys(*layer, own, head, &seen[first], key.count, slopes, query_rows, key_grads + copy);
+        add_to_keys(*layer, own, head, &seen[first], key.count, weights, pull_rows, value_grads + copy);
+      }
+      own.write(result, query_grad);
+    }
+  }
+}

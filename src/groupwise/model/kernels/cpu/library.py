@@ -1,0 +1,67 @@
+"""Builds the C++ kernels once for each processor and version, and calls them.
+
+They include none of torch's headers, so the build takes seconds, and serves any version of torch.
+"""
+
+import ctypes
+import os
+import platform
+import subprocess
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_SOURCES = Path(__file__).parent
+_FLAGS = ("-std=gnu++17", "-O2", "-march=native", "-mprefer-vector-width=512", "-fopenmp", "-shared", "-fPIC")
+_C_TYPES: dict[type, Any] = {int: ctypes.c_long, bool: ctypes.c_long, float: ctypes.c_double}
+
+
+def is_supported() -> bool:
+    return platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Calls a kernel. A tensor goes as its address, and must be contiguous. The kernel checks no sizes."""
+    getattr(library(), name)(*map(_in_c, arguments))
+
+
+def address(tensor: Tensor | None) -> ctypes.c_void_p:
+    if tensor is None:
+        return ctypes.c_void_p()
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in (torch.float32, torch.int64)):
+        raise TypeError(f"the CPU kernels take contiguous float32, not {tensor.dtype} with strides {tensor.stride()}")
+    return ctypes.c_void_p(tensor.data_ptr())
+
+
+def _in_c(value: Any) -> Any:
+    if (kind := _C_TYPES.get(type(value))) is not None:
+        return kind(value)
+    if isinstance(value, ctypes.Structure):
+        return ctypes.byref(value)
+    return value if isinstance(value, ctypes.c_void_p) else address(value)
+
+
+@cache
+def library() -> ctypes.CDLL:
+    """Returns the kernels, from the user's cache if they are there. It raises if they cannot be built."""
+    # torch's own ATEN_CPU_CAPABILITY can rule out AVX-512.
+    narrowing = ["-mno-avx512f"] * (torch.backends.cpu.get_cpu_capability() == "AVX2")
+    command, files = [os.environ.get("CXX", "g++"), *_FLAGS, *narrowing], sorted(_SOURCES.glob("*.cpp"))
+    features = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
+    sources = [file.read_text() for file in (*files, *sorted(_SOURCES.glob("*.h")))]
+    name = sha256(repr((command, features, platform.libc_ver(), sources)).encode()).hexdigest()[:24]
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "groupwise")
+    if not (path := folder / f"kernels-{name}.so").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=folder) as scratch:  # so that another process never finds half a file
+            built = Path(scratch, path.name)
+            result = subprocess.run([*command, *files, "-o", built], capture_output=True, text=True, check=False)
+            if result.returncode:
+                raise RuntimeError(f"{command[0]} could not build them: {' '.join(result.stderr.split())}")
+            built.replace(path)
+    return ctypes.CDLL(str(path))
