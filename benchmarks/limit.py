@@ -18,6 +18,7 @@ from groupwise.engine.model_runner import ModelRunner
 from groupwise.engine.scheduler import Step
 from groupwise.model.backbone import Backbone
 from groupwise.model.head.lm_head import Head
+from groupwise.model.kernels.cpu import functions, library
 from groupwise.model.kernels.fused_linear import sibling_linears
 from groupwise.model.kernels.linear import onednn_linear, packed_copy, plain_linears
 from groupwise.model.prefix_tree import PrefixTree
@@ -25,6 +26,7 @@ from groupwise.model.prefix_tree import PrefixTree
 _HEAD_ROWS = 512  # the head's logits are made in pieces here too
 _BLOCK = 128  # of queries in a tree
 _MANY_ROWS = 256
+_ours = functions.product if library.is_supported() else onednn_linear
 
 
 @dataclass(frozen=True)
@@ -114,15 +116,19 @@ class _WeightProducts:
         total = _fastest(
             lambda: [x[w.shape[1]] @ w.T for w in plain],
             lambda: [product(x[w.shape[1]]) for w, product in zip(plain, packed, strict=True)],
+            lambda: [_ours(x[w.shape[1]], w) for w in plain],
         )
         if backward:
             turned = {width: each.T.contiguous() for width, each in x.items()}
             total += _fastest(
-                lambda: [x[len(w)] @ w for w in plain], lambda: [onednn_linear(x[len(w)], w.T) for w in plain]
+                lambda: [x[len(w)] @ w for w in plain],
+                lambda: [onednn_linear(x[len(w)], w.T) for w in plain],
+                lambda: [_ours(x[len(w)], w.T) for w in plain],
             )
             total += _fastest(
                 lambda: [x[len(w)].T @ x[w.shape[1]] for w in plain],
                 lambda: [onednn_linear(turned[len(w)], x[w.shape[1]].T) for w in plain],
+                lambda: [_ours(x[len(w)].T, x[w.shape[1]].T) for w in plain],
             )
         return total * len(every) / count
 

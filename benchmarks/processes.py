@@ -11,6 +11,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from huggingface_hub.constants import HF_HOME
+
 from benchmarks.workloads import Measurement, Workload
 
 ROOT = Path(__file__).parents[1]
@@ -22,7 +24,7 @@ KEEP_HEAP = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 36), "M
 
 
 def measure(
-    side: str, workload: Workload, data: Path, steps: int, *, keep_heap: bool = False, **settings: Any
+    side: str, workload: Workload, data: Path, steps: int, *, keep_heap: bool = False, cache: str = "", **settings: Any
 ) -> Measurement:
     python = _peer_python() if side == "trl" else sys.executable
     job = json.dumps({"workload": asdict(workload), "data": str(data.absolute()), "steps": steps, "settings": settings})
@@ -32,8 +34,10 @@ def measure(
         subprocess.run(
             [python, "-m", f"benchmarks.side_{side}", job, result],
             cwd=ROOT,
-            # With an empty compiler cache, so that start-up is what a first run pays.
-            env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": folder} | (KEEP_HEAP if keep_heap else {}),
+            # By default with empty compiler caches, so that start-up is what a first run pays.
+            env=os.environ
+            | {"TORCHINDUCTOR_CACHE_DIR": cache or folder, "XDG_CACHE_HOME": cache or folder, "HF_HOME": HF_HOME}
+            | (KEEP_HEAP if keep_heap else {}),
             stdout=sys.stderr,
             preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_CAP, _MEMORY_CAP)),
             check=True,

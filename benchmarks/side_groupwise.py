@@ -53,8 +53,11 @@ def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]
     from benchmarks.limit import Passes
 
     passes, with_limit = Passes(), settings.pop("with_limit", False)
+    only_start = settings.pop("only_start", False)
     trainer = make_trainer(workload, data, steps, lambda _: passes.end_step(), **settings)
     result = Measurement(start_up_seconds=perf_counter() - started)
+    if only_start:
+        return result
     with passes.watching():
         history = trainer.train()
     result.peak_gib = peak_gib()

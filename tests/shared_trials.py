@@ -1,7 +1,7 @@
 """Importing this makes trainers of one architecture share their start-up checks, which outlast most tiny runs.
 
-Only a pass is shared, and of the speed-ups only oneDNN and joined projections in float32. A test that makes a trainer's
-check fail takes the fixture `own_trials`.
+Only a pass is shared, and of the speed-ups only those of a CPU in float32, without compiling. A test that makes a
+trainer's check fail takes the fixture `own_trials`.
 """
 
 from dataclasses import replace
@@ -33,7 +33,8 @@ def _choose_policy(model):
 
 
 def _with_speedups(policy, wanted, context):
-    key, is_shared = _architecture(policy.model), not policy.bf16 and wanted == [Speedup.ONEDNN, Speedup.JOINED]
+    key = _architecture(policy.model), *wanted
+    is_shared = not policy.bf16 and wanted in ([Speedup.CPU_KERNELS], [Speedup.ONEDNN, Speedup.JOINED])
     if is_shared and key in _SPED_UP:
         return replace(policy, speedups=tuple(wanted)), {}
     policy, failures = with_speedups(policy, wanted, context)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import perf_counter
@@ -14,6 +15,7 @@ BATCHES, UPDATES, PROMPTS, GROUP_SIZE, NEW_TOKENS, LEARNING_RATE = 15, 2, 8, 8, 
 TRL_MICRO_BATCH = 32  # faster than 8 or 16
 
 Curve = list[tuple[float, float]]  # for each step: seconds since the model began to load, and its batch's reward
+Watch = Callable[[Any, Curve], bool] | None  # gets the model after each step, and returns whether to stop
 
 
 def rows(seed: int) -> list[dict[str, Any]]:
@@ -22,13 +24,18 @@ def rows(seed: int) -> list[dict[str, Any]]:
     return [row | {"prompt": [system, {"role": "user", "content": row["prompt"]}]} for row in training]
 
 
-def ours(preset: str, seed: int) -> Curve:
+def ours(preset: str, seed: int, updates: int = UPDATES, watch: Watch = None, **settings: Any) -> Curve:
     from groupwise import Objective, TrainConfig, Trainer
+
+    def after_step(metrics: dict[str, float]) -> None:
+        curve.append((perf_counter() - started, metrics["reward"]))
+        if watch and watch(trainer.model, curve):
+            trainer.stop()
 
     curve, started = Curve(), perf_counter()
     config = TrainConfig(
         steps=BATCHES * UPDATES,
-        steps_per_generation=UPDATES,
+        steps_per_generation=updates,
         prompts_per_batch=PROMPTS,
         group_size=GROUP_SIZE,
         max_new_tokens=NEW_TOKENS,
@@ -37,19 +44,21 @@ def ours(preset: str, seed: int) -> Curve:
         shuffle_dataset=False,
         seed=seed,
         device="cpu",
+        **settings,
     )
-    Trainer(
+    trainer = Trainer(
         MODEL,
         rows(seed),
         [demo_task.exact, demo_task.brevity],
         objective=Objective.preset(preset, mask_truncated_completions=False),
         config=config,
-        callbacks=[lambda metrics: curve.append((perf_counter() - started, metrics["reward"]))],
-    ).train()
+        callbacks=[after_step],
+    )
+    trainer.train()
     return curve
 
 
-def theirs(seed: int, micro_batch: int = TRL_MICRO_BATCH, batches: int = BATCHES) -> Curve:
+def theirs(seed: int, updates: int = UPDATES, watch: Watch = None) -> Curve:
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
@@ -60,16 +69,17 @@ def theirs(seed: int, micro_batch: int = TRL_MICRO_BATCH, batches: int = BATCHES
         return list(scores)
 
     class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
+        def on_step_end(self, _args: Any, _state: Any, control: Any, model: Any, **_: Any) -> None:
             curve.append((perf_counter() - started, sum(scores) / len(scores)))
+            control.should_training_stop |= bool(watch and watch(model, curve))
 
     curve, scores, started = Curve(), list[float](), perf_counter()
     with TemporaryDirectory() as folder:
         config = GRPOConfig(
             output_dir=folder,
-            max_steps=batches * UPDATES,
-            per_device_train_batch_size=micro_batch,
-            gradient_accumulation_steps=PROMPTS * GROUP_SIZE // UPDATES // micro_batch,
+            max_steps=BATCHES * UPDATES,
+            per_device_train_batch_size=TRL_MICRO_BATCH,
+            gradient_accumulation_steps=PROMPTS * GROUP_SIZE // updates // TRL_MICRO_BATCH,
             generation_batch_size=PROMPTS * GROUP_SIZE,
             num_generations=GROUP_SIZE,
             max_completion_length=NEW_TOKENS,

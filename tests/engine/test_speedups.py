@@ -69,7 +69,7 @@ def test_compiled_recurrent_layers(kind):
 def test_a_wrong_gradient_is_caught_at_start_up(monkeypatch, capsys, own_trials):
     right = linear._OneDnnLinear.backward
     monkeypatch.setattr(linear._OneDnnLinear, "backward", staticmethod(lambda ctx, grad: right(ctx, grad * 1.01)))
-    trainer = tiny_trainer(progress=True)
+    trainer = tiny_trainer(tiny_model("gemma2"), progress=True)
     assert "Path: prefix tree, with joined projections\n" in (said := capsys.readouterr().err)
     assert "Note: running without oneDNN, because its gradients are off" in said
     assert all(parameter.grad is None for parameter in trainer.model.parameters())
@@ -87,7 +87,7 @@ def test_without_a_compiler_a_long_run_goes_on_unless_compiling_was_asked_for(tm
     environment = os.environ | {"CXX": str(tmp_path / "missing"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", WITHOUT_A_COMPILER]
     said = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True).stderr
-    assert "Note: running without torch.compile" in said
+    assert "Note: running without the CPU kernels" in said and "Note: running without torch.compile" in said
     assert "torch_compile=True cannot take effect" in said.splitlines()[-1]
     assert "C++ compiler" in said.splitlines()[-1]
 
@@ -136,7 +136,7 @@ def test_a_hook_on_the_vocabularys_weights_still_sees_their_gradient():
 
 
 def test_a_short_run_does_not_compile_nor_does_one_that_says_so():
-    for trainer in (tiny_trainer(), tiny_trainer(steps=10**6, torch_compile=False)):
+    for trainer in (tiny_trainer(tiny_model("phi")), tiny_trainer(tiny_model("phi"), steps=10**6, torch_compile=False)):
         assert Speedup.COMPILE not in trainer._run.models.parallel.policy.speedups
 
 
@@ -158,7 +158,7 @@ def test_smollm(smollm):
 @needs_onednn
 def test_a_teacher_and_a_reference_use_onednn_only_where_it_is_right(monkeypatch):
     def trainer():
-        frozen = {"teacher": tiny_model(seed=1), "ref_model": tiny_model(seed=2)}
+        frozen = {"teacher": tiny_model("gemma2", seed=1), "ref_model": tiny_model("gemma2", seed=2)}
         return tiny_trainer(objective=Objective(beta=0.1, teacher_coef=1), **frozen)
 
     fast = trainer()

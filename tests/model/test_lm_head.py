@@ -11,6 +11,7 @@ from groupwise.engine.startup_check import choose_policy
 from groupwise.model.backbone import Speedup
 from groupwise.model.head.lm_head import Head
 from groupwise.model.kernels import compile as compiling
+from groupwise.model.kernels.fused_head import COMPILED
 from groupwise.model.kernels.linear import bfloat16_linear
 from groupwise.model.policy import Row
 from tests.tiny import LargestTensor, tiny_model
@@ -32,7 +33,7 @@ def problem(dtype, bias=True, vocabulary=9001):
     return layer, hidden, nodes, targets
 
 
-@pytest.fixture(params=[False, True], ids=["eager", "fused"])
+@pytest.fixture(params=[None, COMPILED], ids=["eager", "fused"])
 def fused(request, monkeypatch):
     """The fused head's arithmetic, without the compiler."""
     monkeypatch.setattr(compiling, "_fused", lambda function: function)
@@ -109,10 +110,10 @@ def test_each_pass_is_compiled_whole_and_once_for_every_shape_and_temperature(mo
         pairs = hidden, nodes, torch.randint(vocabulary, (positions,)), temperature
         head, want = Head(layer, 2.0, softcap), plain_head(layer, *pairs, 2.0, softcap)
         with torch.no_grad():
-            torch.testing.assert_close(head.logprobs(*pairs, fused=True), want, rtol=0, atol=1e-4)
+            torch.testing.assert_close(head.logprobs(*pairs, fused=COMPILED), want, rtol=0, atol=1e-4)
         gradients = (
             torch.autograd.grad(sum(outputs[:used]).sum(), [hidden, *layer.parameters()])
-            for outputs in (head.logprobs(*pairs, fused=True), want)
+            for outputs in (head.logprobs(*pairs, fused=COMPILED), want)
         )
         for ours, plain in zip(*gradients, strict=True):
             assert (ours - plain).norm() < 1e-4 * plain.norm()

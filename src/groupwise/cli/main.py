@@ -4,6 +4,7 @@ import logging
 import sys
 import time
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,6 +58,8 @@ def train(
 
     end_with_the_launcher()
     arguments = read_recipe(recipe, context.args)
+    if check:  # it should answer at once
+        arguments["config"] = replace(arguments["config"], torch_compile=False)
     keep_nccl_on_loopback(arguments["config"].vllm_server_base_url)
     name = run_name(recipe) if chosen_folder(recipe, context.args) is None else None
     with started(arguments, name) as trainer, Internals(trainer).worker.backend.running():

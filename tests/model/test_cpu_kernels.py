@@ -1,0 +1,218 @@
+"""The CPU kernels against plain torch, on values and gradients, and which runs use them."""
+
+import os
+import subprocess
+import sys
+from random import Random
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.nn.functional import linear, rms_norm, silu
+
+from groupwise import GroupwiseError, Objective
+from groupwise.engine.speedups import suits_the_cpu_kernels, with_speedups
+from groupwise.engine.startup_check import choose_policy
+from groupwise.model.attention.block import BlockAttention
+from groupwise.model.attention.interface import Layer
+from groupwise.model.backbone import Speedup
+from groupwise.model.head.lm_head import Head
+from groupwise.model.kernels.cpu import functions, library
+from groupwise.model.kernels.cpu.attention import TreeAttention
+from groupwise.model.kernels.cpu.head import WITHOUT_A_SOFT_CAP
+from groupwise.model.prefix_tree import PrefixTree
+from tests.engine import test_sampler as sampling
+from tests.engine.test_speedups import assert_matches_plain_twins
+from tests.model import test_scoring as scoring
+from tests.shared import ROOT
+from tests.tiny import tiny_model, tiny_trainer, weights
+
+pytestmark = pytest.mark.skipif(not library.is_supported(), reason="the kernels need Linux, and AVX2 or AVX-512")
+seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
+
+
+@pytest.fixture(params=[1, 3, 4], scope="module")
+def threads(request):
+    before = torch.get_num_threads()
+    torch.set_num_threads(request.param)
+    yield
+    torch.set_num_threads(before)
+
+
+def randn(*shapes):
+    generator = torch.Generator().manual_seed(0)
+    return [torch.randn(shape, generator=generator) for shape in shapes]
+
+
+def assert_same(ours, plain, *inputs):
+    """Compares a function with its twin in float64, on its result and on each input's gradient."""
+    results = []
+    for function, dtype in ((ours, torch.float32), (plain, torch.float64)):
+        leaves = [each.detach().to(dtype).requires_grad_() for each in inputs]
+        result = function(*leaves)
+        pull = torch.randn(result.shape, generator=torch.Generator().manual_seed(1)).to(dtype)
+        results.append([result, *torch.autograd.grad(result, leaves, pull)])
+    for got, want in zip(*results, strict=True):
+        torch.testing.assert_close(got.double(), want, rtol=0, atol=2e-5 * max(float(want.detach().abs().max()), 1))
+
+
+@seeded
+@given(*[st.integers(1, 70) | st.integers(90, 900)] * 3, st.booleans())
+def test_products_of_any_size(threads, rows, depth, width, is_transposed):
+    inputs, weight, bias = randn((rows, depth), (width, depth), width)
+    inputs = inputs.T.contiguous().T if is_transposed else inputs
+    assert_same(functions.linear, linear, inputs, weight, bias)
+    total = functions.product(inputs, weight, added_to=torch.ones(rows, width))
+    torch.testing.assert_close(total, 1 + inputs @ weight.T, rtol=0, atol=1e-3)
+
+
+@seeded
+@given(st.integers(1, 300), st.integers(1, 100), st.sampled_from([1, 200]))
+def test_norms_activations_and_rotations(threads, rows, width, size):
+    x, y, weight, after, heads, angles = randn(
+        *[(rows, width)] * 2, width, (5, width), (rows, 3, 2 * width), (rows, width)
+    )
+    assert_same(
+        lambda x, w, a: functions.linear(functions.rms_norm(x, w, 1e-2), a, None),
+        lambda x, w, a: linear(rms_norm(x, [width], w, 1e-2), a),
+        *(x * size, weight, after),
+    )
+    assert_same(
+        lambda x, y, a: functions.linear(functions.swiglu(x, y), a, None),
+        lambda x, y, a: linear(silu(x) * y, a),
+        *(x * size, y, after),
+    )
+    cos, sin = angles.cos().repeat(1, 2), angles.sin().repeat(1, 2)
+    assert_same(
+        lambda x: functions.rotated(x, cos, sin),
+        lambda x: x * cos[:, None] + torch.cat([-x[..., width:], x[..., :width]], 2) * sin[:, None],
+        heads,
+    )
+
+
+@seeded
+@given(
+    st.integers(0, 999),
+    st.sampled_from([(1, 1), (3, 3), (7, 2), (24, 1)]),
+    st.sampled_from([8, 24, 64, 128]),
+    st.sampled_from([None, 1, 5, 70]),
+    st.sampled_from([0.2, 3.0]),
+)
+def test_attention_on_any_tree(threads, seed, groups, dim, window, scale):
+    random, sequences = Random(seed), [()]
+    for _ in range(random.randint(1, 6)):
+        start = random.choice(sequences)
+        sequences.append(
+            start[: random.randint(0, len(start))] + tuple(random.choices(range(9), k=random.randint(1, 90)))
+        )
+    tree, layer, (group, key_heads) = PrefixTree.of(sequences[1:]), Layer(scale / dim**0.5, window, None, None), groups
+    ours, plain = TreeAttention(tree), BlockAttention(tree, torch.device("cpu"))
+    inputs = randn((group * key_heads, len(tree), dim), *[(key_heads, len(tree), dim)] * 2)
+    assert_same(lambda *each: ours(*each, layer), lambda *each: plain(*each, layer), *inputs)
+
+
+@pytest.mark.parametrize(("size", "temperature"), [(1, 1.0), (30, 0.7)])
+def test_the_head_over_several_tiles(monkeypatch, size, temperature):
+    monkeypatch.setattr("groupwise.model.head.lm_head._CPU_TILE_ELEMENTS", 1)
+    nodes, targets = torch.tensor([0, 0, 1, 2, 4]), torch.tensor([0, 255, 256, 700, 602])
+
+    def scores(hidden, weight, **kernels):
+        layer = torch.nn.Linear(1, 1, bias=False)
+        del layer.weight
+        layer.weight = weight
+        return torch.stack(Head(layer, scale=0.5).logprobs(hidden * size, nodes, targets, temperature, **kernels))
+
+    kernels = {"product": functions.product, "fused": WITHOUT_A_SOFT_CAP}
+    assert_same(lambda *each: scores(*each, **kernels), scores, *randn((5, 9), (701, 9)))
+
+
+def on_the_kernels(model):
+    assert suits_the_cpu_kernels(policy := choose_policy(model))
+    policy, failures = with_speedups(policy, [Speedup.CPU_KERNELS], 512)
+    assert failures == {}
+    return policy
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "num_key_value_heads": 4}),
+        ("mistral", {"sliding_window": 11}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 30, "max_window_layers": 1}),
+        ("qwen3", {"num_key_value_heads": 1}),
+    ],
+)
+def test_whole_models(threads, kind, changes):
+    model = tiny_model(kind, **changes)
+    for name, parameter in model.named_parameters():  # which begin as zeros and ones
+        parameter.data += 0.3 * randn(parameter.shape)[0] * ("norm" in name or "bias" in name)
+    assert_matches_plain_twins(on_the_kernels(model))
+
+
+def test_hooks_still_run():
+    model = tiny_model()
+    model.model.layers[0].self_attn.k_proj.register_forward_pre_hook(lambda _layer, inputs: 2 * inputs[0])
+    model.model.layers[1].mlp.register_forward_hook(lambda _layer, _inputs, output: -output)
+    assert_matches_plain_twins(on_the_kernels(model))
+
+
+@pytest.mark.parametrize("options", [{}, {"peft_config": {"r": 2, "target_modules": "all-linear"}}])
+def test_a_run_equals_one_without_them(monkeypatch, options):
+    options |= {"objective": Objective.preset("grpo", beta=0.1), "token_budget": 20, "learning_rate": 1e-3}
+    (fast := tiny_trainer(**options)).train()
+    monkeypatch.setattr(library, "is_supported", lambda: False)
+    (plain := tiny_trainer(**options)).train()
+    speedups = [each._run.models.parallel.policy.speedups for each in (fast, plain)]
+    assert speedups[0] == (Speedup.CPU_KERNELS,) and Speedup.CPU_KERNELS not in speedups[1]
+    assert [step["grad_norm"] for step in fast.history] == pytest.approx([s["grad_norm"] for s in plain.history], 1e-4)
+    torch.testing.assert_close(weights(fast.model), weights(plain.model), rtol=0, atol=1e-4)
+
+
+def test_logits_that_are_not_finite_end_the_sampling():
+    trainer = tiny_trainer()
+    trainer.model.model.layers[0].self_attn.q_proj.weight.data[0, 0] = torch.nan
+    with pytest.raises(GroupwiseError, match="not finite"):
+        trainer.sample()
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda: tiny_model("gemma2"),
+        lambda: tiny_model(hidden_act="gelu"),
+        lambda: tiny_model(head_dim=12),
+        lambda: tiny_model().double(),
+    ],
+)
+def test_other_models_do_not_get_them(model):
+    assert not suits_the_cpu_kernels(choose_policy(model()))
+
+
+def test_a_wrong_kernel_is_caught_at_start_up(monkeypatch, capsys, own_trials):
+    right = functions._SwiGlu.backward
+    monkeypatch.setattr(functions._SwiGlu, "backward", staticmethod(lambda ctx, grad: right(ctx, grad * 1.05)))
+    tiny_trainer(progress=True)
+    assert "Note: running without the CPU kernels, because its gradients are off" in (said := capsys.readouterr().err)
+    assert "Path: prefix tree, with oneDNN, joined projections\n" in said
+
+
+def test_a_later_process_needs_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    library.library.__wrapped__()
+    monkeypatch.setattr(subprocess, "run", None)
+    assert library.library.__wrapped__().product and len([*tmp_path.glob("groupwise/*")]) == 1
+
+
+@pytest.mark.slow
+def test_the_build_for_avx2():
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-m", "not slow"]
+    subprocess.run(command, cwd=ROOT, env=os.environ | {"ATEN_CPU_CAPABILITY": "avx2"}, check=True)
+
+
+@pytest.mark.real_model
+def test_smollm(smollm):
+    model, tokenizer = smollm
+    policy = on_the_kernels(model)
+    scoring.assert_matches_plain_twin(policy, scoring.smollm_rows(tokenizer), temperature=1.0)
+    sampling.assert_smollm_matches_plain_twin(policy, tokenizer)
