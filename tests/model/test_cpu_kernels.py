@@ -128,7 +128,8 @@ def test_the_head_over_several_tiles(monkeypatch, size, temperature):
 
 
 def on_the_kernels(model):
-    assert suits_the_cpu_kernels(policy := choose_policy(model))
+    policy = choose_policy(model)
+    assert suits_the_cpu_kernels(policy)
     policy, failures = with_speedups(policy, [Speedup.CPU_KERNELS], 512)
     assert failures == {}
     return policy

@@ -82,7 +82,8 @@ def _batch(result: DryRun) -> Iterator[str]:
 
 def _cost(result: DryRun, trainer: Trainer) -> Iterator[str]:
     times = dict.fromkeys(str(timedelta(seconds=round(seconds))) for seconds in result.seconds)
-    yield f"Time: about {' to '.join(times)} for {result.steps_left:,} steps, if completions stay this long, without torch.compile"
+    given = "if completions stay this long, without torch.compile"
+    yield f"Time: about {' to '.join(times)} for {result.steps_left:,} steps, {given}"
     yield f"Memory: about {result.peak_bytes / 2**30:.1f} GiB on {trainer.model.device}"
 
 
