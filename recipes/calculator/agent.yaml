@@ -1,5 +1,5 @@
-# In place of train.yaml: the same task and settings, played by an agent on the OpenAI Agents SDK.
-model: runs/calculator-warm/model
+# Stage 2 of 2, as train.yaml, for an agent on the OpenAI Agents SDK.
+model: runs/calculator-agent-warm/model
 data: task.py:problems
 agent: agent.py:play
 rewards: [final_number]

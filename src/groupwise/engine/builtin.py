@@ -24,7 +24,7 @@ from groupwise.runtime.device import is_out_of_memory, release_freed_memory, sen
 from groupwise.types import FORCED, Images, Metrics
 
 _STEPS_BETWEEN_READS, _WITH_SUPPORTS = 16, 4  # on CUDA. A support takes an eighth of a byte for each token there is
-_LARGE_POOL = 512 << 20  # bytes. From this size, the heap's free pages are handed back to make room for it
+_LARGE_POOL = 512 << 20  # bytes
 
 
 def page_size(device: torch.device) -> int:
@@ -122,6 +122,7 @@ class BuiltinEngine:
         self._repeats = 1 if self._is_guided else options.repeats or (on_cuda if self._device.type == "cuda" else 1)
         self._waiting: list[tuple[int, int, Request]] = []
         self._arrivals, self._longest, self._most_stop_ids = count(), 0, 0
+        self._has_made_room = self._device.type != "cpu"
         self.batch: _Batch | None = None
 
     @property
@@ -194,6 +195,7 @@ class BuiltinEngine:
             for _ in range(min(scheduler.free_slots, len(self._waiting))):
                 self._seat(batch, heappop(self._waiting)[2])
         preemptions, step = scheduler.preemptions, scheduler.schedule()
+        self._make_room(scheduler)
         slots = step.drawing
         places = slots, scheduler.lengths[slots] + np.arange(step.repeats)[:, None]
         if self._is_guided:
@@ -230,6 +232,14 @@ class BuiltinEngine:
             scheduler.remove(slot, comes_back=request.is_an_episode)
         return ended
 
+    def _make_room(self, scheduler: Scheduler) -> None:
+        """Frees a CPU's heap once much of the pool is in use. Not before, since the update must then fault it in again."""
+        if not self._has_made_room:
+            touched = int(scheduler.tables.max()) * self._page_size * self._policy.cache_bytes_per_token
+            if touched > _LARGE_POOL:
+                release_freed_memory()
+                self._has_made_room = True
+
     def _guide(self, batch: _Batch, slots: np.ndarray) -> None:
         """Tells the runner what these slots may draw, and records that as their supports."""
         assert batch.supports is not None
@@ -241,9 +251,7 @@ class BuiltinEngine:
         limits, settings, policy, size = self._limits, self._settings, self._policy, self._page_size
         slots, longest = min(limits.rows, self._rows), self._longest + -self._longest % size
         tokens = max(min(limits.kv_cache_tokens, self._rows * longest), longest)
-        if self._device.type == "cpu" and tokens * policy.cache_bytes_per_token > _LARGE_POOL:
-            release_freed_memory()
-        elif self._device.type == "cuda":  # the update's blocks are of other sizes
+        if self._device.type == "cuda":  # the update's blocks are of other sizes
             torch.cuda.empty_cache()
         pool, stateful = PagePool(tokens // size, size), policy.backbone.is_recurrent
         scheduler = Scheduler(pool, slots, longest, limits.prefill_tokens, self._repeats, stateful=stateful)

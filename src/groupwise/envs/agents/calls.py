@@ -129,7 +129,7 @@ def tool_settings(functions: Iterable[Any], choice: str | Sequence[str], *, para
     for function in functions:
         (fields := Fields(function, "A tool")).take("name", str)
         fields.take("description", str, None), fields.take("parameters", dict, None)
-        shown = {key: value for key, value in function.items() if key in _OF_A_SCHEMA and value is not None}
+        shown = {key: function[key] for key in _OF_A_SCHEMA if function.get(key) is not None}
         tools.append({"type": "function", "function": shown})
     names = [tool["function"]["name"] for tool in tools]
     if isinstance(choice, str) and choice not in ("auto", "none", "required"):
