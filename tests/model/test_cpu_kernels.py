@@ -21,7 +21,11 @@ from groupwise.model.head.lm_head import Head
 from groupwise.model.kernels.cpu import functions, library
 from groupwise.model.kernels.cpu.attention import TreeAttention
 from groupwise.model.kernels.cpu.head import WITHOUT_A_SOFT_CAP
+from groupwise.model.memory import TokenBudget
+from groupwise.model.policy import Row
+from groupwise.model.precision import Precision
 from groupwise.model.prefix_tree import PrefixTree
+from groupwise.model.sizes import ModelSizes
 from tests.engine import test_sampler as sampling
 from tests.engine.test_speedups import assert_matches_plain_twins
 from tests.model import test_scoring as scoring
@@ -168,6 +172,28 @@ def test_a_run_equals_one_without_them(monkeypatch, options):
     assert speedups[0] == (Speedup.CPU_KERNELS,) and Speedup.CPU_KERNELS not in speedups[1]
     assert [step["grad_norm"] for step in fast.history] == pytest.approx([s["grad_norm"] for s in plain.history], 1e-4)
     torch.testing.assert_close(weights(fast.model), weights(plain.model), rtol=0, atol=1e-4)
+
+
+def test_a_micro_batch_keeps_what_the_budget_expects():
+    policy, kept = on_the_kernels(model := tiny_model("qwen3", num_hidden_layers=12)), {}
+    rows, weights = scoring.branching_rows(), {each.untyped_storage().data_ptr() for each in model.parameters()}
+
+    def note(tensor):
+        kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        result = policy.logprobs(rows, 1.0)
+    a_token = ModelSizes.of(model).activations(Precision(), on_the_tree=True, on_cpu_kernels=True)[0]
+    used = sum(size for address, size in kept.items() if address not in weights)
+    assert result and 0.8 < used / (a_token * policy.computed_tokens(rows)) < 1
+
+
+def test_a_large_budget_is_used_only_where_it_spares_tokens():
+    budget = TokenBudget(on_the_kernels(tiny_model()), 4000)
+    for prompt, parts in ((10, 3), (1000, 1)):
+        rows = [Row((1,) * prompt, (number,) * 100) for number in range(2, 30)]
+        assert len(budget.micro_batches(rows, None)) == parts
 
 
 def test_logits_that_are_not_finite_end_the_sampling():

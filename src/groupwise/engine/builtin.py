@@ -11,7 +11,7 @@ import torch
 from groupwise.calling import PROGRESS
 from groupwise.engine.constraints.guide import Guide
 from groupwise.engine.kv_cache import PagePool
-from groupwise.engine.model_runner import Draw, ModelRunner, draw_device
+from groupwise.engine.model_runner import LARGE_POOL, Draw, ModelRunner, draw_device
 from groupwise.engine.request import Request
 from groupwise.engine.sampler import NotFinite, draw
 from groupwise.engine.sampling_params import SamplingParams
@@ -24,7 +24,6 @@ from groupwise.runtime.device import is_out_of_memory, release_freed_memory, sen
 from groupwise.types import FORCED, Images, Metrics
 
 _STEPS_BETWEEN_READS, _WITH_SUPPORTS = 16, 4  # on CUDA. A support takes an eighth of a byte for each token there is
-_LARGE_POOL = 512 << 20  # bytes
 
 
 def page_size(device: torch.device) -> int:
@@ -233,10 +232,10 @@ class BuiltinEngine:
         return ended
 
     def _make_room(self, scheduler: Scheduler) -> None:
-        """Frees a CPU's heap once much of the pool is in use. Not before, since the update must then fault it in again."""
+        """Frees a CPU's heap once much of the pool is in use. Not before, since the update must fault it in again."""
         if not self._has_made_room:
             touched = int(scheduler.tables.max()) * self._page_size * self._policy.cache_bytes_per_token
-            if touched > _LARGE_POOL:
+            if touched > LARGE_POOL:
                 release_freed_memory()
                 self._has_made_room = True
 

@@ -34,6 +34,7 @@ from groupwise.types import Images
 # Takes logits, a uniform draw for each row and the tokens that it has seen.
 Draw = Callable[[Tensor, Tensor, Tensor | None], Draws]
 
+LARGE_POOL = 768 << 20  # bytes. Up to this, a CPU's pool can use what the update has freed, with no page faults
 _KERNEL_TILE, _TORCH_TILE = 16, 128  # tokens
 _GATHERED_ON_A_CPU, _GATHERED_ELSEWHERE = 1 << 12, 1 << 16  # tokens at once. The first stay in the processor's cache
 _FEWEST_ROWS = 2  # a size of 1 is a special case to the compiler, and would be compiled again
@@ -88,7 +89,7 @@ class ModelRunner:
         self._caches: list[LayerCache] = []
         self._windows: list[int | None] = []
         self._has_kernel, self._compiles = (each in policy.speedups for each in (Speedup.KERNEL, Speedup.COMPILE))
-        self._has_cpu_kernels = Speedup.CPU_KERNELS in policy.speedups
+        self._has_cpu_kernels = policy.is_on_cpu_kernels
         if self._has_kernel:
             import_module("groupwise.engine.triton_kernel")  # which registers its operator
         self._record = GraphRecorder(self._device, strict=strict) if Speedup.GRAPHS in policy.speedups else None
@@ -282,14 +283,22 @@ class ModelRunner:
             yield with_a_new_cache
 
     def _next_cache(self, made: Iterator[LayerCache], heads: int, dim: int, window: int | None) -> LayerCache:
-        return next(made, None) or self._new_cache(
-            like := torch.empty(heads, 0, dim, dtype=torch.float32), like, window
+        """Returns a layer's pool for the CPU kernels. They read no place before it is written, so it needs no zeros."""
+        if (cache := next(made, None)) is not None:
+            return cache
+        like, size = (
+            torch.empty(heads, 0, dim, dtype=torch.float32),
+            self._scheduler.pool.size * self._scheduler.pool.page_size,
         )
+        fits_the_heap = size * self._policy.cache_bytes_per_token <= LARGE_POOL
+        return self._new_cache(like, like, window, Tensor.new_empty if fits_the_heap else mmap_zeros)
 
-    def _new_cache(self, key: Tensor, value: Tensor, window: int | None) -> LayerCache:
+    def _new_cache(
+        self, key: Tensor, value: Tensor, window: int | None, make: Callable[..., Tensor] = mmap_zeros
+    ) -> LayerCache:
+        """By default it holds zeros, since a NaN would spread even from where it is masked."""
         places = (self._scheduler.pool.size + 1) * self._scheduler.pool.page_size
-        # Zeros, since a NaN would spread even from where it is masked.
-        self._caches.append(LayerCache(*(mmap_zeros(x, places, len(x), x.shape[-1]) for x in (key, value))))
+        self._caches.append(LayerCache(*(make(x, places, len(x), x.shape[-1]) for x in (key, value))))
         self._windows.append(window)
         return self._caches[-1]
 

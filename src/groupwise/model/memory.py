@@ -14,6 +14,8 @@ from groupwise.runtime.device import is_out_of_memory
 Result = TypeVar("Result")
 
 _CHECKPOINTING_COST = 1 / 3  # a second forward pass, beside a forward and a backward
+# A larger micro-batch is no faster on the CPU kernels, so it must spare this share of the tokens to be used.
+_ENOUGH_FOR_A_CPU, _WORTH_THE_MEMORY = 1280, 0.05
 
 
 class MicroBatch(NamedTuple):
@@ -32,7 +34,9 @@ class TokenBudget:
     def __init__(self, policy: Policy, tokens: int) -> None:
         self._policy, self.tokens = policy, tokens
         _, self._checkpointing_gain = ModelSizes.of(policy.model).activations(
-            Precision(policy.bf16, policy.model.dtype), on_the_tree=isinstance(policy, TreePolicy)
+            Precision(policy.bf16, policy.model.dtype),
+            on_the_tree=isinstance(policy, TreePolicy),
+            on_cpu_kernels=policy.is_on_cpu_kernels,
         )
 
     @property
@@ -51,7 +55,7 @@ class TokenBudget:
             return [MicroBatch(part, checkpointing) for part in policy.split(rows, self.tokens)]
 
         def planned(limit: int) -> tuple[float, list[MicroBatch]]:
-            parts = policy.split(rows, min(max(limit, self.tokens), self.checkpointed_tokens))
+            parts = policy.split(rows, min(limit, self.checkpointed_tokens))
             sizes = [policy.computed_tokens([rows[row] for row in part]) for part in parts]
             shares = [self._share_to_checkpoint(size) for size in sizes]
             cost = sum(size * (1 + share * _CHECKPOINTING_COST) for size, share in zip(sizes, shares, strict=True))
@@ -59,7 +63,12 @@ class TokenBudget:
 
         groups = (list(group) for _, group in groupby(sorted(rows), lambda row: row.prompt))
         largest_group = max(map(policy.computed_tokens, groups), default=0)
-        return min(map(planned, (self.tokens, largest_group, self.checkpointed_tokens)), key=lambda plan: plan[0])[1]
+        limits = (self.tokens, max(largest_group, self.tokens), self.checkpointed_tokens)
+        cost, parts = min(map(planned, limits), key=lambda plan: plan[0])
+        if policy.is_on_cpu_kernels and self.tokens > _ENOUGH_FOR_A_CPU:
+            small_cost, small = planned(_ENOUGH_FOR_A_CPU)
+            return small if small_cost <= cost * (1 + _WORTH_THE_MEMORY) else parts
+        return parts
 
     def _share_to_checkpoint(self, tokens: int) -> float:
         """Returns the smallest fraction of the layers to checkpoint for a micro-batch of `tokens` to fit."""

@@ -121,6 +121,10 @@ class Policy(ABC):
         routers = Routers.of(self.model)
         return routers if routers and (routers.has_loss or self.replays_routing) else None
 
+    @property
+    def is_on_cpu_kernels(self) -> bool:
+        return False
+
     def logprobs(
         self,
         rows: Sequence[Row],
@@ -240,6 +244,10 @@ class TreePolicy(Policy):
     no_images_reason: str | None = None  # why the prefix tree cannot take images with this model
 
     @property
+    def is_on_cpu_kernels(self) -> bool:
+        return Speedup.CPU_KERNELS in self.speedups
+
+    @property
     def backbone(self) -> Backbone:
         return Backbone(self.model, self.bf16, self.speedups)
 
@@ -283,7 +291,7 @@ class TreePolicy(Policy):
             hidden = backbone.on_tree(tree, [row.images for row in rows])
         nodes, layer = tree.scoring_nodes([row.scored for row in rows]), self.head.layer
         fused = COMPILED if Speedup.COMPILE in self.speedups and not hidden.is_cpu else None
-        if Speedup.CPU_KERNELS in self.speedups and self.head.softcap is None:
+        if self.is_on_cpu_kernels and self.head.softcap is None:
             fused = WITHOUT_A_SOFT_CAP
         return HeadLogits(self.head, layer.weight, layer.bias, hidden, nodes, temperature, backbone.product, fused)
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from groupwise.model.backbone import text_layers
+from groupwise.model.kernels.cpu import library, llama
 from groupwise.model.lora import unwrapped
 from groupwise.model.precision import Precision
 from groupwise.model.recurrent.interface import ATTENTION_LAYERS, KNOWN_LAYERS, SCANNING_LAYERS, layer_types, mixers
@@ -36,6 +37,7 @@ class ModelSizes:
     scanned: int  # what a token keeps in a scan for the backward pass, in the mean over the layers
     lora_per_rank: int  # what LoRA on all the layers' linear layers would train
     is_on_the_tree: bool  # as far as its kinds of layer tell
+    kept_on_cpu_kernels: int = 0  # by a token in a layer, for the backward pass. 0 if they cannot run the model
     quantised_bytes: float | None = None  # for each frozen weight of a linear layer but the head
 
     @classmethod
@@ -72,6 +74,7 @@ class ModelSizes:
             state=sum(map(prod, scans)) + sum(each.in_channels * (each.kernel_size[0] - 1) for each in convolutions),
             scanned=sum(heads * _SCAN_COPIES * (rows + columns) for heads, rows, columns in scans) // layers,
             is_on_the_tree=set(kinds) <= KNOWN_LAYERS and len(scans) == sum(kind in SCANNING_LAYERS for kind in kinds),
+            kept_on_cpu_kernels=_kept_on_cpu_kernels(model),
             quantised_bytes=_quantised_bytes(getattr(model.config, "quantization_config", None)),
         )
 
@@ -85,7 +88,7 @@ class ModelSizes:
         return replace(self, trained=added, trained_linear=added, frozen=self.parameters, frozen_linear=linear)
 
     def in_4_bits(self) -> "ModelSizes":
-        return replace(self, quantised_bytes=_BYTES_IN_4_BITS)
+        return replace(self, quantised_bytes=_BYTES_IN_4_BITS, kept_on_cpu_kernels=0)
 
     @property
     def quantised(self) -> int:
@@ -100,16 +103,25 @@ class ModelSizes:
         linear = self.trained_linear + self.frozen_linear
         return replace(self, trained=0, frozen=self.parameters, frozen_linear=linear).weight_bytes(precision)
 
-    def activations(self, precision: Precision, *, on_the_tree: bool) -> tuple[int, float]:
+    def activations(
+        self, precision: Precision, *, on_the_tree: bool, on_cpu_kernels: bool = False
+    ) -> tuple[int, float]:
         """Returns the bytes that a token keeps for the backward pass, and how many times less with checkpointing.
 
         Off the prefix tree, a token also has logits over the whole vocabulary.
         """
         a_layer, logits = 12 * self.width + 4 * self.inner + self.scanned, 0 if on_the_tree else 6 * self.vocabulary
+        if on_cpu_kernels:  # with a fifth more for the gradients in passing, and for the heap's holes
+            a_layer = self.kept_on_cpu_kernels * 6 // 5
         # Under autocast over float32 weights, the residual stream and the norms stay in float32.
         each = 2.5 if precision.frozen.itemsize == 2 else 3 if precision.bf16 else precision.frozen.itemsize
         gain = (self.layers * a_layer + logits) / (self.layers * self.width + 2 * a_layer + logits)
         return int(self.layers * a_layer * each) + 4 * logits, max(gain, 1)
+
+
+def _kept_on_cpu_kernels(model: Any) -> int:
+    layers = text_layers(model)
+    return llama.kept_by(layers[0]) if layers and library.is_supported() and all(map(llama.fits, layers)) else 0
 
 
 def _state_shape(mixer: Any) -> tuple[int, int, int] | None:

@@ -85,6 +85,11 @@ class Job:
     sharding: Sharding = Sharding()
 
     @property
+    def on_cpu_kernels(self) -> bool:
+        is_plain = self.hardware.kind == "cpu" and self.precision == Precision() and not self.config.torch_compile
+        return is_plain and self.on_the_tree and self.sizes.kept_on_cpu_kernels > 0
+
+    @property
     def has_mixed_precision(self) -> bool:
         """Whether FSDP gathers float32 weights in bfloat16."""
         config = self.config
@@ -116,7 +121,8 @@ def plan_memory(job: Job) -> MemoryPlan:
     """Returns the estimate for a job, with the token budget that its run uses."""
     sizes, config, hardware = job.sizes, job.config, job.hardware
     in_a_pass = Precision(True, torch.bfloat16) if job.has_mixed_precision else job.precision
-    held, a_token, gain = _held(job), *sizes.activations(in_a_pass, on_the_tree=job.on_the_tree)
+    a_token, gain = sizes.activations(in_a_pass, on_the_tree=job.on_the_tree, on_cpu_kernels=job.on_cpu_kernels)
+    held = _held(job)
     update = held | _beside_activations(job)
     room = (
         _CPU_ACTIVATIONS if hardware.kind == "cpu" else _SHARE_FOR_ACTIVATIONS * (hardware.bytes - sum(update.values()))
@@ -149,9 +155,10 @@ def plan_memory(job: Job) -> MemoryPlan:
     else:
         cache_tokens = config.kv_cache_tokens or max(int(room // a_cached_token), _longest(job))
         in_flight = min(rows, _rows(job) * (1 + config.max_staleness))
-        # A GPU holds the pool whole. A CPU's pages take memory only once written, but it copies the prompts.
+        # A GPU holds the pool whole. A CPU's pages take memory only once written, but torch copies the prompts.
         needed = in_flight * _longest(job) if hardware.kind != "cpu" else _tokens(job) * in_flight / _rows(job)
-        copied = (_longest(job) - config.max_new_tokens) * in_flight / config.group_size * (hardware.kind == "cpu")
+        copied = (_longest(job) - config.max_new_tokens) * in_flight / config.group_size
+        copied *= hardware.kind == "cpu" and not job.on_cpu_kernels
         sampling["KV cache"] = (min(cache_tokens, needed) + min(cache_tokens, copied)) * a_cached_token
         sampling["recurrent state"] = in_flight * a_state
         sampling["activations"] = in_flight * a_row + min(prefill_tokens, _tokens(job)) * a_prefilled
@@ -260,6 +267,8 @@ def _start_up(job: Job) -> dict[str, float]:
 
 
 def _sampler_copy(job: Job) -> float:
+    if job.on_cpu_kernels and not job.sizes.frozen_linear:  # they copy only to merge an adapter
+        return 0
     each = 2 if job.precision.bf16 else 4 if job.hardware.kind == "cpu" else 0
     return each * _float32_linear(job) * job.on_the_tree
 

@@ -136,7 +136,9 @@ def loaded_models(
     if isinstance(policy, PlainPolicy):
         check_off_the_tree(config)
     actual = Precision(policy.bf16, policy.model.dtype)
-    plan = plan_memory(job := job_of(model, ModelSizes.of(model), actual, isinstance(policy, TreePolicy)))
+    sizes = ModelSizes.of(model)
+    sizes = sizes if policy.is_on_cpu_kernels else replace(sizes, kept_on_cpu_kernels=0)
+    plan = plan_memory(job := job_of(model, sizes, actual, isinstance(policy, TreePolicy)))
     budget = TokenBudget(policy, plan.token_budget)
     parallel = ReplicatedModel(model, policy, ranks)
     if config.fsdp:

@@ -52,6 +52,13 @@ def fits(layer: Any) -> bool:
     )
 
 
+def kept_by(layer: Any) -> int:
+    """Returns how many values a token keeps in a layer for the backward pass. Norms and SwiGLU are computed again."""
+    attention, mlp = layer.self_attn, layer.mlp
+    heads = attention.q_proj.out_features + attention.k_proj.out_features
+    return 2 * (mlp.hidden_size + mlp.intermediate_size + heads) + heads * hasattr(attention, "q_norm")
+
+
 def for_scoring(part: nn.Module) -> Forwards:
     """Returns differentiable forward passes for the norms, MLPs and attention modules in `part`."""
     forwards: dict[str, Callable[..., Any]] = {"RMSNorm": _norm, "MLP": _mlp, "Attention": _attention}
