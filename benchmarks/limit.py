@@ -18,7 +18,7 @@ from groupwise.engine.model_runner import ModelRunner
 from groupwise.engine.scheduler import Step
 from groupwise.model.backbone import Backbone
 from groupwise.model.head.lm_head import Head
-from groupwise.model.kernels.cpu import functions, library
+from groupwise.model.kernels.cpu import library, products
 from groupwise.model.kernels.fused_linear import sibling_linears
 from groupwise.model.kernels.linear import onednn_linear, packed_copy, plain_linears
 from groupwise.model.prefix_tree import PrefixTree
@@ -26,7 +26,7 @@ from groupwise.model.prefix_tree import PrefixTree
 _HEAD_ROWS = 512  # the head's logits are made in pieces here too
 _BLOCK = 128  # of queries in a tree
 _MANY_ROWS = 256
-_ours = functions.product if library.is_supported() else onednn_linear
+_ours = products.product if library.is_supported() else onednn_linear
 
 
 @dataclass(frozen=True)

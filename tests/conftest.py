@@ -23,6 +23,12 @@ def ctrl_c_as_in_a_terminal():
     signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
+@pytest.fixture(autouse=True)
+def bfloat16_as_on_a_gpu(monkeypatch):
+    """Tests with `bf16` stand in for a GPU's, so they use autocast whatever the processor."""
+    monkeypatch.setattr("groupwise.model.kernels.cpu.library.has_bfloat16", lambda: False)
+
+
 @pytest.fixture
 def own_trials(monkeypatch):
     monkeypatch.setattr("groupwise.trainer.models.choose_policy", choose_policy)

@@ -202,6 +202,11 @@ class TrainConfig(SamplingParams):
         """Whether matmuls must be in bfloat16, as they must with weights in it. None leaves that to the device."""
         return True if self.dtype == "bfloat16" else self.bf16
 
+    @property
+    def allows_cpu_kernels(self) -> bool:
+        """False if the run asks to be compiled, or will hold or gather some weights in bfloat16."""
+        return not (self.torch_compile or self.dtype == "bfloat16" or (self.bf16 and self.fsdp))
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.temperature == 0:

@@ -21,6 +21,7 @@ from groupwise.model.head.lm_head import Head
 from groupwise.model.kernels.cpu import functions, library
 from groupwise.model.kernels.cpu.attention import TreeAttention
 from groupwise.model.kernels.cpu.head import WITHOUT_A_SOFT_CAP
+from groupwise.model.kernels.cpu.products import product
 from groupwise.model.memory import TokenBudget
 from groupwise.model.policy import Row
 from groupwise.model.precision import Precision
@@ -33,6 +34,7 @@ from tests.shared import ROOT
 from tests.tiny import tiny_model, tiny_trainer, weights
 
 pytestmark = pytest.mark.skipif(not library.is_supported(), reason="the kernels need Linux, and AVX2 or AVX-512")
+needs_bfloat16 = pytest.mark.skipif(not library.has_bfloat16(), reason="it needs avx512_bf16 without AMX")
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=40)
 
 
@@ -67,8 +69,33 @@ def test_products_of_any_size(threads, rows, depth, width, is_transposed):
     inputs, weight, bias = randn((rows, depth), (width, depth), width)
     inputs = inputs.T.contiguous().T if is_transposed else inputs
     assert_same(functions.linear, linear, inputs, weight, bias)
-    total = functions.product(inputs, weight, added_to=torch.ones(rows, width))
+    total = product(inputs, weight, added_to=torch.ones(rows, width))
     torch.testing.assert_close(total, 1 + inputs @ weight.T, rtol=0, atol=1e-3)
+
+
+@needs_bfloat16
+@seeded
+@given(*[st.integers(1, 70) | st.integers(90, 900)] * 3, st.booleans(), st.booleans())
+def test_in_bfloat16_a_product_is_that_of_the_rounded_factors(threads, rows, depth, width, turn_inputs, turn_weight):
+    inputs, weight, bias = randn((rows, depth), (width, depth), width)
+    inputs, weight = (x.T.contiguous().T if turn else x for x, turn in ((inputs, turn_inputs), (weight, turn_weight)))
+    want = linear(inputs.bfloat16().float(), weight.bfloat16().float(), bias)
+    torch.testing.assert_close(product(inputs, weight, bias, bf16=True), want, rtol=0, atol=1e-3)
+    inputs[0, 0] = torch.nan
+    assert product(inputs, weight, bf16=True)[0].isnan().all()
+
+
+@needs_bfloat16
+def test_a_run_in_bfloat16_is_near_one_in_float32_and_corrects_for_its_sampler(monkeypatch):
+    monkeypatch.setattr(library, "has_bfloat16", lambda: True)
+    narrow, exact = tiny_trainer(bf16=True), tiny_trainer()
+    assert narrow._run.models.parallel.policy.is_on_cpu_kernels and narrow.objective.sampler_correction_mode
+    groups, gradients = narrow.sample(), []
+    for trainer in (narrow, exact):
+        metrics = trainer.forward_backward(trainer.prepare(groups, trainer.score(groups)))
+        gradients.append(torch.cat([each.grad.flatten() for each in trainer.model.parameters()]))
+    assert 1e-4 < metrics["sampling/sampling_logp_difference/mean"] < 0.03
+    assert 1e-4 < (gradients[0] - gradients[1]).norm() / gradients[1].norm() < 0.1
 
 
 @seeded
@@ -127,7 +154,7 @@ def test_the_head_over_several_tiles(monkeypatch, size, temperature):
         layer.weight = weight
         return torch.stack(Head(layer, scale=0.5).logprobs(hidden * size, nodes, targets, temperature, **kernels))
 
-    kernels = {"product": functions.product, "fused": WITHOUT_A_SOFT_CAP}
+    kernels = {"product": product, "fused": WITHOUT_A_SOFT_CAP}
     assert_same(lambda *each: scores(*each, **kernels), scores, *randn((5, 9), (701, 9)))
 
 

@@ -11,7 +11,7 @@ from groupwise.engine.probe import Probe
 from groupwise.model.backbone import Speedup
 from groupwise.model.kernels.compile import compilable
 from groupwise.model.kernels.cpu import library, llama
-from groupwise.model.lora import trial_adapter
+from groupwise.model.lora import mergeable_layers, trial_adapter
 from groupwise.model.policy import Row, TreePolicy
 from groupwise.model.precision import float32_compute, has_bfloat16_weights, is_coarser_than_float32
 from groupwise.runtime.device import is_out_of_memory
@@ -44,10 +44,10 @@ def available_speedups(policy: TreePolicy) -> list[Speedup]:
 def suits_the_cpu_kernels(policy: TreePolicy) -> bool:
     """Returns whether the CPU kernels can run the whole model, in place of all other speed-ups."""
     model = policy.model
-    is_plain = (
-        model.device.type == "cpu" and not policy.bf16 and {p.dtype for p in model.parameters()} == {torch.float32}
-    )
-    return is_plain and library.is_supported() and bool(policy.layers) and all(map(llama.fits, policy.layers))
+    is_plain = model.device.type == "cpu" and {p.dtype for p in model.parameters()} == {torch.float32}
+    # In bfloat16, an adapter that was merged for sampling would lose most of its small early updates.
+    has_precision = library.has_bfloat16() and not mergeable_layers(model) if policy.bf16 else library.is_supported()
+    return is_plain and has_precision and bool(policy.layers) and all(map(llama.fits, policy.layers))
 
 
 def with_speedups(policy: TreePolicy, wanted: list[Speedup], context: int | None) -> tuple[TreePolicy, dict[str, str]]:

@@ -18,7 +18,7 @@ from groupwise.model.attention.pictures import both_ways
 from groupwise.model.kernels.compile import compiled, for_decoding, for_scoring
 from groupwise.model.kernels.cpu import llama
 from groupwise.model.kernels.cpu.attention import TreeAttention
-from groupwise.model.kernels.cpu.functions import product
+from groupwise.model.kernels.cpu.products import prepared_product, product
 from groupwise.model.kernels.fused_linear import copied_linears
 from groupwise.model.kernels.linear import (
     Product,
@@ -67,13 +67,13 @@ class Backbone:
         pictures: Sequence[PlacedPictures] = (),
     ) -> Tensor:
         """Returns the last hidden states (tokens, width) of one packed row, with `attend` as the attention."""
-        with autocast(self.model, self.bf16):
+        with autocast(self.model, self.bf16 and Speedup.CPU_KERNELS not in self.speedups):
             inputs = text_inputs(self.model, token_ids, pictures) | ({"seq_idx": recurrence} if recurrence else {})
             return run_backbone(self.model, inputs, positions, attend)
 
     def on_tree(self, tree: PrefixTree, images: Sequence[Images | None] = ()) -> Tensor:
         """Returns the last hidden state of each node. `images` has an entry for each of the tree's sequences."""
-        with autocast(self.model, self.bf16):
+        with autocast(self.model, self.bf16 and Speedup.CPU_KERNELS not in self.speedups):
             pictures, prompts, positions = pictures_on_tree(self.model, tree, images)
         masked = FlexTreeAttention if Speedup.FLEX in self.speedups else BlockAttention
         causal = TreeAttention(tree) if Speedup.CPU_KERNELS in self.speedups else masked(tree, self.model.device)
@@ -93,7 +93,7 @@ class Backbone:
     def product(self) -> Product:
         """Returns the matmul function to use outside the decoder layers, as in the LM head."""
         if Speedup.CPU_KERNELS in self.speedups:
-            return product
+            return partial(product, bf16=self.bf16)
         return bfloat16_linear if self.bf16 else onednn_linear if Speedup.ONEDNN in self.speedups else widening_linear
 
     @contextmanager
@@ -103,7 +103,7 @@ class Backbone:
             with (
                 our_attention(self.model),
                 overridden(llama.for_scoring(part)),
-                rerouted(llama.linears_for_scoring(part)),
+                rerouted(llama.linears_for_scoring(part, self.bf16)),
             ):
                 yield
             return
@@ -117,9 +117,12 @@ class Backbone:
         """Sets up the model for decode steps within the block, on a copy of its weights where that is faster."""
         if Speedup.CPU_KERNELS in self.speedups:
             with torch.no_grad():
-                weights = llama.weights_for_decoding(self.model)
-                routines = {layer: partial(product, weight=own, bias=bias) for layer, (own, bias) in weights.items()}
-                with overridden(llama.for_decoding(text_layers(self.model), weights)), rerouted(routines):
+                weights = llama.weights_for_decoding(self.model, self.bf16)
+                routines = {
+                    layer: partial(prepared_product, weight=own, bias=bias, bf16=self.bf16)
+                    for layer, (own, bias) in weights.items()
+                }
+                with overridden(llama.for_decoding(text_layers(self.model), weights, self.bf16)), rerouted(routines):
                     yield
             return
         copy = bfloat16_copy if self.bf16 else packed_copy if Speedup.ONEDNN in self.speedups else None

@@ -115,6 +115,7 @@ class ModelSizes:
             a_layer = self.kept_on_cpu_kernels * 6 // 5
         # Under autocast over float32 weights, the residual stream and the norms stay in float32.
         each = 2.5 if precision.frozen.itemsize == 2 else 3 if precision.bf16 else precision.frozen.itemsize
+        each = 4 if on_cpu_kernels else each
         gain = (self.layers * a_layer + logits) / (self.layers * self.width + 2 * a_layer + logits)
         return int(self.layers * a_layer * each) + 4 * logits, max(gain, 1)
 

@@ -14,6 +14,7 @@ from groupwise.learner.reference import is_halved
 from groupwise.model.backbone import text_layers
 from groupwise.model.deferred.layers import layers_to_check
 from groupwise.model.deferred.pretrained import kept_in_float32
+from groupwise.model.kernels.cpu import library
 from groupwise.model.lora import has_adapter, unwrapped
 from groupwise.model.precision import Precision
 from groupwise.model.sizes import ModelSizes
@@ -86,7 +87,10 @@ class Job:
 
     @property
     def on_cpu_kernels(self) -> bool:
-        is_plain = self.hardware.kind == "cpu" and self.precision == Precision() and not self.config.torch_compile
+        is_plain = (
+            self.hardware.kind == "cpu" and self.precision.frozen == torch.float32 and self.config.allows_cpu_kernels
+        )
+        is_plain &= not self.precision.bf16 or (library.has_bfloat16() and not self.sizes.frozen_linear)
         return is_plain and self.on_the_tree and self.sizes.kept_on_cpu_kernels > 0
 
     @property
@@ -267,7 +271,7 @@ def _start_up(job: Job) -> dict[str, float]:
 
 
 def _sampler_copy(job: Job) -> float:
-    if job.on_cpu_kernels and not job.sizes.frozen_linear:  # they copy only to merge an adapter
+    if job.on_cpu_kernels and not (job.sizes.frozen_linear or job.precision.bf16):
         return 0
     each = 2 if job.precision.bf16 else 4 if job.hardware.kind == "cpu" else 0
     return each * _float32_linear(job) * job.on_the_tree

@@ -224,10 +224,10 @@ def policy_with_speedups(
     if not isinstance(policy, TreePolicy):
         return policy
 
-    if not config.torch_compile and suits_the_cpu_kernels(policy):
-        policy, failures = with_speedups(policy, [Speedup.CPU_KERNELS], context_length)
+    if config.allows_cpu_kernels and suits_the_cpu_kernels(policy):
+        on_the_kernels, failures = with_speedups(policy, [Speedup.CPU_KERNELS], context_length)
         if not failures:
-            return policy
+            return on_the_kernels
         say([f"Note: running without {name}, because {reason}" for name, reason in failures.items()])
     if compiling := [Speedup.COMPILE] * _compiles(policy, config):
         say(["Compiling the model's layers, which can take a minute. torch_compile=False skips this."])

@@ -66,16 +66,18 @@ struct Chunk {
     for (long first = 0; first < count; first += ROWS) {
       const float* own[ROWS];
       std::copy_n(rows + first, ROWS, own);
-      tile(vectors, dim, [&](long i, long d) INLINED { return own[i][d]; }, columns, vectors,
-           [&](long i, long j, Vector value) INLINED { products[(first + i) * vectors + j] = value; });
+      tile(
+          vectors, dim, [&](long i, long d) INLINED { return own[i][d]; }, columns, vectors,
+          [&](long i, long j, Vector value) INLINED { products[(first + i) * vectors + j] = value; });
     }
   }
 
   // columns[d] += the sum over the keys of rows[key][d] * weights[key]
   void add_weighted(const Vector* weights, long vectors, Vector* columns) const {
     for (long first = 0; first < dim; first += ROWS) {
-      tile(vectors, count, [&](long i, long key) INLINED { return rows[key][first + i]; }, weights, vectors,
-           [&](long i, long j, Vector value) INLINED { columns[(first + i) * vectors + j] += value; });
+      tile(
+          vectors, count, [&](long i, long key) INLINED { return rows[key][first + i]; }, weights, vectors,
+          [&](long i, long j, Vector value) INLINED { columns[(first + i) * vectors + j] += value; });
     }
   }
 };
@@ -97,7 +99,8 @@ void attend(const Attention& layer, const Tile& own, long head, const std::vecto
         top = larger(top, scores[n * vectors + j] = own.masked(scores[n * vectors + j], seen[first + n], j));
       }
       Vector kept = exponential(peak[j] - top), added = {};
-      for (long n = 0; n < key.count; n++) added += scores[n * vectors + j] = exponential(scores[n * vectors + j] - top);
+      for (long n = 0; n < key.count; n++)
+        added += scores[n * vectors + j] = exponential(scores[n * vectors + j] - top);
       for (long d = 0; d < layer.dim; d++) output[d * vectors + j] *= kept;
       peak[j] = top, mass[j] = mass[j] * kept + added;
     }
@@ -126,8 +129,9 @@ void add_to_keys(const Attention& layer, const Tile& own, long head, const Key* 
         float* to = grads + (keys[first + i].place * layer.key_heads + head) * layer.dim + d;
         store(to, value + load(to, layer.dim - d), layer.dim - d);
       };
-      tile(std::min(at_once, width - start), own.lanes, [&](long i, long lane) INLINED { return factors[i * stride + lane]; },
-           rows + start, width, add);
+      tile(
+          std::min(at_once, width - start), own.lanes,
+          [&](long i, long lane) INLINED { return factors[i * stride + lane]; }, rows + start, width, add);
     }
   }
 }
@@ -145,7 +149,7 @@ struct Tree {
     long tokens[MOST_TOKENS], count = std::min(tokens_in(layer, COLUMNS), nodes - first);
     std::iota(tokens, tokens + count, first);
     seen.clear();
-    for (long key = 0; key < first + count; key = ends[key] > first ? key + 1 : ends[key]) {
+    for (long key = 0; key<first + count; key = ends[key]> first ? key + 1 : ends[key]) {
       long from = std::max(key - first, 0L), to = std::clamp(ends[key] - first, 0L, count);
       unsigned seen_by = to > from ? (1UL << to) - (1UL << from) : 0;
       for (long token = from; layer.window && token < to; token++) {
@@ -163,7 +167,9 @@ void keys_in_pages(const Pages& pages, long window, const long* tokens, long cou
   for (long token = 0; token < count; token++) last = std::max(last, pages.positions[tokens[token]]);
   seen.clear();
   for (long column = 0; column * size <= last; column++) {
-    auto page_of = [&](long token) { return pages.tables[pages.sequences[tokens[token]] * pages.table_width + column]; };
+    auto page_of = [&](long token) {
+      return pages.tables[pages.sequences[tokens[token]] * pages.table_width + column];
+    };
     for (long first = 0, stop = 0; first < count; first = stop) {
       while (stop < count && page_of(stop) == page_of(first)) stop++;
       for (long offset = 0; offset < size; offset++) {
@@ -233,8 +239,8 @@ extern "C" void tree_attention(const Attention* layer, const long* ends, const l
 // The keys' and values' gradients are added to `copies` tensors of each, so that no two threads write to one place.
 extern "C" void tree_attention_backward(const Attention* layer, const long* ends, const long* positions, long nodes,
                                         const float* queries, const float* keys, const float* values, const float* out,
-                                        const float* normalisers, const float* grad, float* query_grad, float* key_grads,
-                                        float* value_grads, long copies) {
+                                        const float* normalisers, const float* grad, float* query_grad,
+                                        float* key_grads, float* value_grads, long copies) {
   Tree tree{ends, positions, nodes};
   long size = tokens_in(*layer, COLUMNS), dim = layer->dim, width = blocks(dim, LANES);
   float scale = layer->scale;

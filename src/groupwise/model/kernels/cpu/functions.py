@@ -1,7 +1,7 @@
 """Linear layers, RMSNorm, SwiGLU and the rotary embedding on the CPU kernels, with their gradients."""
 
 from collections.abc import Callable
-from ctypes import c_void_p
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,25 +9,14 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from groupwise.model.kernels.cpu.library import call
-from groupwise.model.kernels.linear import grad_to_add_to
+from groupwise.model.kernels.cpu.products import product
+from groupwise.model.kernels.linear import Product, grad_to_add_to
 
 _NORM_PARTS = 16  # of the rows, whose sums for a norm's gradient are made apart
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, *, added_to: Tensor | None = None) -> Tensor:
-    """Computes `linear` without a gradient, or adds it to a tensor. Either matrix may be transposed."""
-    a, b = _matrix(inputs.reshape(-1, inputs.shape[-1])), _matrix(weight.T)
-    shape = (*inputs.shape[:-1], b.shape[1])
-    out = a.new_empty(shape) if added_to is None else added_to
-    if a.shape[1] != len(b) or not len(b) or out.shape != shape:
-        raise ValueError(f"{tuple(inputs.shape)} and {tuple(weight.shape)} have no product of {tuple(out.shape)}")
-    factors = (c_void_p(a.data_ptr()), *a.stride(), c_void_p(b.data_ptr()), *b.stride())
-    call("product", *factors, *a.shape, b.shape[1], bias, out, added_to is not None)
-    return out
-
-
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    return _Linear.apply(inputs, weight, bias, vars(inputs).get("recomputed_by"))
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, bf16: bool = False) -> Tensor:
+    return _Linear.apply(inputs, weight, bias, partial(product, bf16=bf16), vars(inputs).get("recomputed_by"))
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -46,12 +35,6 @@ def rotated(heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rotation.apply(heads, cos.contiguous(), sin.contiguous())
 
 
-def _matrix(tensor: Tensor) -> Tensor:
-    if tensor.dtype != torch.float32 or not tensor.is_cpu:
-        raise TypeError(f"the CPU kernels take float32, not {tensor.dtype} on {tensor.device}")
-    return tensor if 1 in tensor.stride() else tensor.contiguous()
-
-
 def _recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Lets a linear layer keep, in place of `result`, the inputs that it comes from, which autograd keeps anyway."""
     vars(result)["recomputed_by"] = function, inputs
@@ -60,8 +43,8 @@ def _recomputable(result: Tensor, function: Callable[..., Tensor], *inputs: Tens
 
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, recomputed_by: Any) -> Tensor:
-        ctx.recompute, kept = recomputed_by or (None, [inputs])
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None, product: Product, source: Any) -> Tensor:
+        ctx.product, (ctx.recompute, kept) = product, source or (None, [inputs])
         ctx.parameter = weight  # activation checkpointing would give back a copy without its gradient
         ctx.save_for_backward(weight, *(kept if weight.requires_grad else ()))
         return product(inputs, weight, bias)
@@ -69,13 +52,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (weight, *kept), (for_inputs, for_weight, for_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
+        (weight, *kept), (for_inputs, for_weight, for_bias, *_) = ctx.saved_tensors, ctx.needs_input_grad
         rows, weight_grad = grad.reshape(-1, len(weight)), None
         if for_weight:
             inputs, existing = ctx.recompute(*kept) if ctx.recompute else kept[0], grad_to_add_to(ctx.parameter)
-            added = product(rows.T, inputs.reshape(-1, weight.shape[1]).T, added_to=existing)
+            added = ctx.product(rows.T, inputs.reshape(-1, weight.shape[1]).T, added_to=existing)
             weight_grad = added if existing is None else None
-        return product(grad, weight.T) if for_inputs else None, weight_grad, rows.sum(0) if for_bias else None, None
+        input_grad = ctx.product(grad, weight.T) if for_inputs else None
+        return input_grad, weight_grad, rows.sum(0) if for_bias else None, None, None
 
 
 def _rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:

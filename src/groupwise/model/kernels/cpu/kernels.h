@@ -11,12 +11,16 @@ struct Matrix {
   const float* at(long row, long column) const { return data + row * row_stride + column * column_stride; }
 
   Matrix part(long row, long height, long column, long width) const {
-    return {at(row, column), std::min(height, rows - row), std::min(width, columns - column), row_stride, column_stride};
+    return {at(row, column), std::min(height, rows - row), std::min(width, columns - column), row_stride,
+            column_stride};
   }
 };
 
-// Writes or adds a @ b + bias to `out`, which is contiguous.
-void multiply(Matrix a, Matrix b, const float* bias, float* out, bool add);
+// Writes or adds a @ b + bias to `out`, which is contiguous. With `is_paired`, a and b^T come from `pair_columns`.
+void multiply(Matrix a, Matrix b, bool is_paired, const float* bias, float* out, bool add);
+
+// Rounds a matrix to bfloat16, with two neighbouring columns in the bits of each float. `out` is laid out as it is.
+extern "C" void pair_columns(const Matrix* matrix, float* out);
 
 // One layer's attention. Queries and outputs are (tokens, heads, dim), and keys and values (places, key heads, dim).
 struct Attention {

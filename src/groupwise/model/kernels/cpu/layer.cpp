@@ -90,10 +90,6 @@ extern "C" void rotate(const float* x, const float* cos, const float* sin, doubl
 struct Linear {
   const float *weight, *bias;
   long inputs, outputs;
-
-  void operator()(const float* x, long rows, float* out, bool add = false) const {
-    multiply({x, rows, inputs, inputs, 1}, {weight, inputs, outputs, 1, inputs}, bias, out, add);
-  }
 };
 
 struct Norm {
@@ -105,6 +101,7 @@ struct DecoderLayer {
   Linear query, key, value, output, gate, up, down;
   Norm before_attention, before_mlp, of_queries, of_keys;
   Attention attention;
+  long is_paired;  // whether the weights are in bfloat16
 };
 
 // Runs a layer on a step's hidden states in place, and writes their keys and values to the cache.
@@ -115,10 +112,17 @@ extern "C" void decoder_layer(const DecoderLayer* layer, const Pages* pages, con
   auto normed = [&](Norm norm, const float* x, long rows, long size, float* out) {
     if (norm.weight) rms_norm(x, norm.weight, norm.epsilon, rows, size, out);
   };
-  float *x = room, *queries = x + tokens * width, *attended = queries + tokens * layer->query.outputs;
+  float *pairs = room, *x = pairs + tokens * std::max({width, layer->output.inputs, layer->down.inputs});
+  auto project = [&](Linear linear, const float* from, float* out, bool add = false) {
+    Matrix inputs{from, tokens, linear.inputs, linear.inputs, 1};
+    long depth = layer->is_paired ? blocks(linear.inputs, 2) : linear.inputs;
+    if (layer->is_paired) pair_columns(&inputs, pairs), inputs = {pairs, tokens, depth, depth, 1};
+    multiply(inputs, {linear.weight, depth, linear.outputs, 1, depth}, layer->is_paired, linear.bias, out, add);
+  };
+  float *queries = x + tokens * width, *attended = queries + tokens * layer->query.outputs;
   float *keys = attended + tokens * layer->query.outputs, *values = keys + tokens * cached;
   normed(layer->before_attention, hidden, tokens, width, x);
-  layer->query(x, tokens, queries), layer->key(x, tokens, keys), layer->value(x, tokens, values);
+  project(layer->query, x, queries), project(layer->key, x, keys), project(layer->value, x, values);
   normed(layer->of_queries, queries, tokens * attention.heads, dim, queries);
   normed(layer->of_keys, keys, tokens * attention.key_heads, dim, keys);
   rotate(queries, cos, sin, 1, tokens, attention.heads, dim, queries);
@@ -128,11 +132,11 @@ extern "C" void decoder_layer(const DecoderLayer* layer, const Pages* pages, con
     std::copy_n(values + token * cached, cached, value_cache + pages->places[token] * cached);
   }
   paged_attention(&attention, pages, queries, key_cache, value_cache, attended);
-  layer->output(attended, tokens, hidden, true);
+  project(layer->output, attended, hidden, true);
 
   float *gate = queries, *up = gate + tokens * layer->gate.outputs;
   normed(layer->before_mlp, hidden, tokens, width, x);
-  layer->gate(x, tokens, gate), layer->up(x, tokens, up);
+  project(layer->gate, x, gate), project(layer->up, x, up);
   swiglu(gate, up, tokens * layer->gate.outputs, gate);
-  layer->down(gate, tokens, hidden, true);
+  project(layer->down, gate, hidden, true);
 }

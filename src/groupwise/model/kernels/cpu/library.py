@@ -25,6 +25,17 @@ def is_supported() -> bool:
     return platform.system() == "Linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
 
 
+def has_bfloat16() -> bool:
+    """Returns whether the kernels are the fastest way to bfloat16 here. With AMX, oneDNN is."""
+    has_avx512 = is_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return has_avx512 and "avx512_bf16" in _features() and "amx_bf16" not in _features()
+
+
+@cache
+def _features() -> list[str]:
+    return next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags")).split()
+
+
 def call(name: str, *arguments: Any) -> None:
     """Calls a kernel. A tensor goes as its address, and must be contiguous. The kernel checks no sizes."""
     getattr(library(), name)(*map(_in_c, arguments))
@@ -52,9 +63,8 @@ def library() -> ctypes.CDLL:
     # torch's own ATEN_CPU_CAPABILITY can rule out AVX-512.
     narrowing = ["-mno-avx512f"] * (torch.backends.cpu.get_cpu_capability() == "AVX2")
     command, files = [os.environ.get("CXX", "g++"), *_FLAGS, *narrowing], sorted(_SOURCES.glob("*.cpp"))
-    features = next(line for line in Path("/proc/cpuinfo").read_text().splitlines() if line.startswith("flags"))
     sources = [file.read_text() for file in (*files, *sorted(_SOURCES.glob("*.h")))]
-    name = sha256(repr((command, features, platform.libc_ver(), sources)).encode()).hexdigest()[:24]
+    name = sha256(repr((command, _features(), platform.libc_ver(), sources)).encode()).hexdigest()[:24]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "groupwise")
     if not (path := folder / f"kernels-{name}.so").exists():
         folder.mkdir(parents=True, exist_ok=True)

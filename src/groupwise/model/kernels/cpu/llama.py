@@ -15,6 +15,7 @@ from groupwise.model.attention.interface import Attend, Layer
 from groupwise.model.kernels.cpu import functions
 from groupwise.model.kernels.cpu.attention import DIM_MULTIPLE, MOST_HEADS_A_KEY_HEAD, AttentionShape, PagedAttention
 from groupwise.model.kernels.cpu.library import address, call
+from groupwise.model.kernels.cpu.products import prepared
 from groupwise.model.kernels.linear import plain_linears
 from groupwise.model.lora import mergeable_layers, merged_weight
 from groupwise.model.overrides import Forwards
@@ -35,7 +36,12 @@ class _Norm(Structure):
 
 
 class _DecoderLayer(Structure):
-    _fields_ = (("linears", _Linear * len(_LINEARS)), ("norms", _Norm * len(_NORMS)), ("attention", AttentionShape))
+    _fields_ = (
+        ("linears", _Linear * len(_LINEARS)),
+        ("norms", _Norm * len(_NORMS)),
+        ("attention", AttentionShape),
+        ("is_paired", c_long),
+    )
 
 
 def fits(layer: Any) -> bool:
@@ -70,24 +76,24 @@ def for_scoring(part: nn.Module) -> Forwards:
     }
 
 
-def linears_for_scoring(part: nn.Module) -> Forwards:
+def linears_for_scoring(part: nn.Module, bf16: bool) -> Forwards:
     """The weights are read at each call, since FSDP all-gathers them only then."""
-    return {each: lambda x, of=each: functions.linear(x, of.weight, of.bias) for each in plain_linears(part)}
+    return {each: lambda x, of=each: functions.linear(x, of.weight, of.bias, bf16=bf16) for each in plain_linears(part)}
 
 
-def weights_for_decoding(model: nn.Module) -> Weights:
-    """Returns the linear layers' weights. Only those with LoRA, which is merged in, are copies."""
+def weights_for_decoding(model: nn.Module, bf16: bool) -> Weights:
+    """Returns the linear layers' `prepared` weights. In float32, only one with LoRA merged in is a copy."""
     adapted = mergeable_layers(model)
     inside = {part for layer in adapted for part in layer.modules()}
     weights = {layer: layer.weight for layer in plain_linears(model) if layer not in inside}
     weights |= {layer: merged_weight(layer) for layer in adapted}
-    return {layer: (weight.contiguous(), layer.bias) for layer, weight in weights.items()}
+    return {layer: (prepared(weight.contiguous(), bf16), layer.bias) for layer, weight in weights.items()}
 
 
-def for_decoding(layers: Iterable[nn.Module], weights: Weights) -> Forwards:
+def for_decoding(layers: Iterable[nn.Module], weights: Weights, bf16: bool) -> Forwards:
     """Returns a forward pass for each layer that can be run whole, which is one without hooks inside it."""
     is_whole = (layer for layer in layers if fits(layer) and not any(map(_has_hooks, [*layer.modules()][1:])))
-    return {layer: _whole(layer, weights) for layer in is_whole}
+    return {layer: _whole(layer, weights, bf16) for layer in is_whole}
 
 
 def _is_stock(module: nn.Module) -> bool:
@@ -129,15 +135,16 @@ def _attention(
     return module.o_proj(attended.reshape(1, tokens, -1)), None
 
 
-def _whole(layer: Any, weights: Weights) -> Callable[..., Tensor]:
+def _whole(layer: Any, weights: Weights, bf16: bool) -> Callable[..., Tensor]:
     """The function holds addresses in `weights`, which must outlive it."""
-    own, dim = [weights[layer.get_submodule(name)] for name in _LINEARS], layer.self_attn.head_dim
-    (queries, width), keys, inner = own[0][0].shape, len(own[1][0]), len(own[4][0])
-    settings, room = _settings(layer.self_attn), width + 2 * max(queries + keys, inner)
+    own, dim = list(map(layer.get_submodule, _LINEARS)), layer.self_attn.head_dim
+    width, queries, keys, inner = own[0].in_features, own[0].out_features, own[1].out_features, own[4].out_features
+    settings, room = _settings(layer.self_attn), max(width, queries, inner) + width + 2 * max(queries + keys, inner)
     described = _DecoderLayer(
-        tuple(_Linear(address(weight), address(bias), weight.shape[1], len(weight)) for weight, bias in own),
+        tuple(_Linear(*map(address, weights[each]), each.in_features, each.out_features) for each in own),
         tuple(_Norm(address(norm.weight), norm.variance_epsilon) if norm else _Norm() for norm in _norms(layer)),
         AttentionShape.of(queries // dim, keys // dim, dim, settings),
+        bf16,
     )
 
     def forward(hidden_states: Tensor, *, groupwise_attend: Attend, **given: Any) -> Tensor:

@@ -9,6 +9,7 @@ constexpr long LINE = 16;  // floats in a cache line
 constexpr long DEEPEST = 384, WIDEST = LANES == 16 ? 8 * COLUMNS : 6 * COLUMNS;
 
 // With few rows, each weight is read once from where it lies, and multiplies a vector that holds one input of each row.
+template <bool PAIRED>
 void with_few_rows(Matrix x, Matrix weight, const float* bias, float* out, bool add) {
   long depth = x.columns, width = weight.columns, vectors = blocks(x.rows, LANES);
   long at_once = blocks(vectors, blocks(vectors, VECTORS));
@@ -30,7 +31,7 @@ void with_few_rows(Matrix x, Matrix weight, const float* bias, float* out, bool 
         };
         for (long start = 0; start < vectors; start += at_once) {
           auto keep = [&](long i, long j, Vector value) INLINED { sums[(part + i) * vectors + start + j] = value; };
-          tile(std::min(at_once, vectors - start), depth, factor, inputs + start, vectors, keep);
+          tile<PAIRED>(std::min(at_once, vectors - start), depth, factor, inputs + start, vectors, keep);
         }
       }
       long count = std::min(LANES, width - first);
@@ -62,6 +63,7 @@ void pack(Matrix b, Vector* panels) {
 }
 
 // Multiplies `a` by a packed block of `width` columns.
+template <bool PAIRED>
 void with_panels(Matrix a, const Vector* panels, long width, const float* bias, float* out, long stride, bool add) {
   long depth = a.columns, count = blocks(width, COLUMNS);
   bool is_by_rows = a.column_stride == 1;
@@ -71,8 +73,10 @@ void with_panels(Matrix a, const Vector* panels, long width, const float* bias, 
     const float* rows[ROWS];
     for (long i = 0; i < ROWS; i++) rows[i] = a.at(first + std::min(i, height - 1), 0);
     for (long k = 0; !is_by_rows && k < depth; k++) {
-      if (height == ROWS) std::memcpy(copy[k], a.at(first, k), sizeof copy[k]);
-      else for (long i = 0; i < ROWS; i++) copy[k][i] = rows[i][k * a.column_stride];
+      if (height == ROWS)
+        std::memcpy(copy[k], a.at(first, k), sizeof copy[k]);
+      else
+        for (long i = 0; i < ROWS; i++) copy[k][i] = rows[i][k * a.column_stride];
     }
     for (long panel = 0; panel < count; panel++) {
       long column = panel * COLUMNS, left = width - column, vectors = blocks(std::min(left, COLUMNS), LANES);
@@ -91,8 +95,10 @@ void with_panels(Matrix a, const Vector* panels, long width, const float* bias, 
       Vector sums[ROWS][VECTORS];
       auto keep = [&](long i, long j, Vector value) INLINED { sums[i][j] = value; };
       const Vector* b = panels + panel * depth * VECTORS;
-      if (is_by_rows) tile(vectors, depth, [&](long i, long k) INLINED { return rows[i][k]; }, b, VECTORS, keep);
-      else tile(vectors, depth, [&](long i, long k) INLINED { return copy[k][i]; }, b, VECTORS, keep);
+      if (is_by_rows)
+        tile<PAIRED>(vectors, depth, [&](long i, long k) INLINED { return rows[i][k]; }, b, VECTORS, keep);
+      else
+        tile<PAIRED>(vectors, depth, [&](long i, long k) INLINED { return copy[k][i]; }, b, VECTORS, keep);
       for (long j = 0; j < vectors; j++) {
         long lanes = left - j * LANES;
         Vector offset = bias ? load(bias + column + j * LANES, lanes) : Vector{};
@@ -115,10 +121,8 @@ long parts_of_columns(long threads, long rows, long columns) {
   return best;
 }
 
-}  // namespace
-
-void multiply(Matrix a, Matrix b, const float* bias, float* out, bool add) {
-  if (a.rows <= FEW_ROWS && a.column_stride == 1 && b.row_stride == 1) return with_few_rows(a, b, bias, out, add);
+template <bool PAIRED>
+void with_many_rows(Matrix a, Matrix b, const float* bias, float* out, bool add) {
 #pragma omp parallel
   {
     long threads = omp_get_num_threads(), across = parts_of_columns(threads, a.rows, b.columns);
@@ -134,13 +138,57 @@ void multiply(Matrix a, Matrix b, const float* bias, float* out, bool add) {
         pack(block, panels);
         float* corner = out + top * b.columns + column;
         const float* offsets = bias && !k ? bias + column : nullptr;
-        with_panels(a.part(top, height, k, depth), panels, block.columns, offsets, corner, b.columns, add || k);
+        Matrix rows = a.part(top, height, k, depth);
+        with_panels<PAIRED>(rows, panels, block.columns, offsets, corner, b.columns, add || k);
       }
     }
   }
 }
 
-extern "C" void product(const float* a, long a_row, long a_column, const float* b, long b_row, long b_column, long rows,
-                        long depth, long columns, const float* bias, float* out, long add) {
-  multiply({a, rows, depth, a_row, a_column}, {b, depth, columns, b_row, b_column}, bias, out, add);
+// Rounds to the nearest bfloat16, in the upper half of each lane. A NaN could round to 0, so it is only cut.
+INLINE Integers rounded(Vector value) {
+  Integers bits = (Integers)value;
+  return (value == value ? bits + 0x7FFF + (bits >> 16 & 1) : bits | 0x400000) & -0x10000;
+}
+
+INLINE Vector paired(Vector first, Vector second) {
+  return (Vector)((rounded(first) >> 16 & 0xFFFF) | rounded(second));
+}
+
+}  // namespace
+
+void multiply(Matrix a, Matrix b, bool is_paired, const float* bias, float* out, bool add) {
+  if (a.rows <= FEW_ROWS && a.column_stride == 1 && b.row_stride == 1) {
+    return (is_paired ? with_few_rows<true> : with_few_rows<false>)(a, b, bias, out, add);
+  }
+  (is_paired ? with_many_rows<true> : with_many_rows<false>)(a, b, bias, out, add);
+}
+
+extern "C" void product(const Matrix* a, const Matrix* b, long is_paired, const float* bias, float* out, long add) {
+  multiply(*a, *b, is_paired, bias, out, add);
+}
+
+extern "C" void pair_columns(const Matrix* matrix, float* out) {
+  Matrix x = *matrix;
+  long pairs = blocks(x.columns, 2);
+  Integers even;
+  for (int lane = 0; lane < LANES; lane++) even[lane] = 2 * lane;
+  if (x.column_stride == 1) {
+#pragma omp parallel for if (x.rows > FEW_ROWS)
+    for (long row = 0; row < x.rows; row++) {
+      for (long pair = 0, left = x.columns; left > 0; pair += LANES, left -= 2 * LANES) {
+        Vector low = load(x.at(row, 2 * pair), left), high = load(x.at(row, 2 * pair + LANES), left - LANES);
+        Vector both = paired(__builtin_shuffle(low, high, even), __builtin_shuffle(low, high, even + 1));
+        store(out + row * pairs + pair, both, pairs - pair);
+      }
+    }
+    return;
+  }
+#pragma omp parallel for
+  for (long pair = 0; pair < pairs; pair++) {
+    for (long row = 0, left = x.rows; left > 0; row += LANES, left -= LANES) {
+      Vector second = load(x.at(row, 2 * pair + 1), 2 * pair + 1 < x.columns ? left : 0);
+      store(out + pair * x.rows + row, paired(load(x.at(row, 2 * pair), left), second), left);
+    }
+  }
 }

@@ -10,7 +10,8 @@ void to_columns(const float* const* rows, long count, long width, Vector* column
         UNROLLED for (long i = 0; i < LANES; i++) to[i * stride] = square[i];
         continue;
       }
-      for (long i = 0; i < LANES; i++) square[i] = first + i < count ? load(rows[first + i] + column, width - column) : Vector{};
+      for (long i = 0; i < LANES; i++)
+        square[i] = first + i < count ? load(rows[first + i] + column, width - column) : Vector{};
       transpose(square);
       for (long i = 0; i < std::min(LANES, width - column); i++) to[i * stride] = square[i];
     }
@@ -22,7 +23,8 @@ void to_rows(const Vector* columns, long stride, float* const* rows, long count,
     for (long column = 0; column < width; column += LANES) {
       Vector square[LANES];
       long left = width - column;
-      UNROLLED for (long i = 0; i < LANES; i++) square[i] = columns[(column + std::min(i, left - 1)) * stride + first / LANES];
+      UNROLLED for (long i = 0; i < LANES; i++) square[i] =
+          columns[(column + std::min(i, left - 1)) * stride + first / LANES];
       transpose(square);
       for (long i = 0; i < std::min(LANES, count - first); i++) {
         float* to = rows[first + i] + column;

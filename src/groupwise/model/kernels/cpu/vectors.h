@@ -1,6 +1,7 @@
 // Arithmetic on the processor's widest vectors of float32, and the small matrix product that all kernels are built on.
 #pragma once
 
+#include <immintrin.h>
 #include <omp.h>
 
 #include <algorithm>
@@ -21,7 +22,8 @@ constexpr long VECTORS = 3, COLUMNS = VECTORS * LANES;
 using Vector = float __attribute__((vector_size(4 * LANES)));
 using Integers = int __attribute__((vector_size(4 * LANES)));
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))
+#define INLINE inline INLINED
 #define UNROLLED _Pragma("GCC unroll 16")
 
 INLINE long blocks(long size, long block) { return (size + block - 1) / block; }
@@ -85,29 +87,36 @@ void to_columns(const float* const* rows, long count, long width, Vector* column
 // The reverse, which may add to what the rows hold.
 void to_rows(const Vector* columns, long stride, float* const* rows, long count, long width, bool add);
 
+// Returns sum + a * b. With PAIRED, each float's bits are two numbers in bfloat16, and both products are added.
+template <bool PAIRED>
+INLINE Vector multiply_add(Vector sum, float a, Vector b) {
+#ifdef __AVX512BF16__
+  if (PAIRED) return _mm512_dpbf16_ps(sum, (__m512bh)_mm512_set1_ps(a), (__m512bh)b);
+#endif
+  return PAIRED ? filled(NAN) : sum + a * b;
+}
+
 // Calls `out(i, j, the sum over k of a(i, k) * b[k * stride + j])` for i < ROWS and j < N.
-template <long N, class First, class Out>
+template <bool PAIRED, long N, class First, class Out>
 INLINE void tile_of(long depth, First a, const Vector* b, long stride, Out out) {
   Vector sums[ROWS][N];
   UNROLLED for (long i = 0; i < ROWS; i++) UNROLLED for (long j = 0; j < N; j++) sums[i][j] = Vector{};
   for (long k = 0; k < depth; k++, b += stride) {
     UNROLLED for (long i = 0; i < ROWS; i++) {
       float factor = a(i, k);
-      UNROLLED for (long j = 0; j < N; j++) sums[i][j] += factor * b[j];
+      UNROLLED for (long j = 0; j < N; j++) sums[i][j] = multiply_add<PAIRED>(sums[i][j], factor, b[j]);
     }
   }
   UNROLLED for (long i = 0; i < ROWS; i++) UNROLLED for (long j = 0; j < N; j++) out(i, j, sums[i][j]);
 }
 
 // The same for j < `vectors`, which is at most VECTORS.
-template <class First, class Out>
+template <bool PAIRED = false, class First, class Out>
 INLINE void tile(long vectors, long depth, First a, const Vector* b, long stride, Out out) {
-  if (vectors == 3) return tile_of<3>(depth, a, b, stride, out);
-  if (vectors == 2) return tile_of<2>(depth, a, b, stride, out);
-  tile_of<1>(depth, a, b, stride, out);
+  if (vectors == 3) return tile_of<PAIRED, 3>(depth, a, b, stride, out);
+  if (vectors == 2) return tile_of<PAIRED, 2>(depth, a, b, stride, out);
+  tile_of<PAIRED, 1>(depth, a, b, stride, out);
 }
 
 // Returns room for `count` vectors, which is the calling thread's until it asks again.
 Vector* scratch(long count);
-
-#define INLINED __attribute__((always_inline))
