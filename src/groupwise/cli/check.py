@@ -46,7 +46,7 @@ def _group(result: DryRun, tokenizer: Any) -> Iterator[Text | str]:
     shown = rows if len(rows) <= _ROWS_SHOWN else rows[: _ROWS_SHOWN // 2] + rows[-_ROWS_SHOWN // 2 :]
     yield f"\n{len(shown)} of its {len(rows)} completions, best first, with the trained tokens in [[double brackets]]:"
     for row in shown:
-        scores = result.collected.scores.by_reward
+        scores = {name: each for name, each in result.collected.scores.by_reward.items() if _has_metrics(name, batch)}
         about = [f"{name} {'none' if values[row] is None else f'{values[row]:.3g}'}" for name, values in scores.items()]
         about.append(f"advantage {float(batch.advantages[row].flatten()[0]):+.2f}")
         about += ["cut off" if batch.mask[row].any() else "cut off and masked"] * examples[row].truncated
@@ -59,7 +59,7 @@ def _group(result: DryRun, tokenizer: Any) -> Iterator[Text | str]:
 
 def _batch(result: DryRun) -> Iterator[str]:
     batch, metrics, collected = result.batch, result.batch.metrics, result.collected
-    for name in (name for name in collected.scores.by_reward if f"rewards/{name}/mean" in metrics):
+    for name in (name for name in collected.scores.by_reward if _has_metrics(name, batch)):
         mean, deviation = (metrics[f"rewards/{name}/{figure}"] for figure in ("mean", "std"))
         yield f"Reward {printable(name)}: mean {mean:.3g}, deviation {deviation:.3g}"
     if "episodes/branching_calls" in metrics:
@@ -85,6 +85,10 @@ def _cost(result: DryRun, trainer: Trainer) -> Iterator[str]:
     given = "if completions stay this long, without torch.compile"
     yield f"Time: about {' to '.join(times)} for {result.steps_left:,} steps, {given}"
     yield f"Memory: about {result.peak_bytes / 2**30:.1f} GiB on {trainer.model.device}"
+
+
+def _has_metrics(reward: str, batch: Any) -> bool:
+    return f"rewards/{reward}/mean" in batch.metrics
 
 
 def _rows_with_signal(result: DryRun) -> list[int]:

@@ -56,6 +56,7 @@ def _show(results: list[dict[str, Any]], held_out: HeldOut, differences: dict[st
             f"{metrics['completions/mean_length']:.1f} tokens on average, "
             f"{metrics['completions/clipped_ratio']:.0%} cut off"
             + f", {metrics['failed']:.0%} failed" * bool(metrics["failed"])
+            + f", {metrics.get('episodes/failed', 0):,} failed episodes" * bool(metrics.get("episodes/failed"))
             + ")"
         )
     table = Table("", *labels, *(("A - B", "p") if differences else ()), box=None, pad_edge=False, padding=(0, 2))

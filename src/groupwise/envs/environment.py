@@ -11,6 +11,11 @@ from groupwise.errors import GroupwiseError, quoted, warn
 from groupwise.event_loop import Worker
 from groupwise.types import Prompt, find_column
 
+_HOW_TO_LIST = (
+    "They must be known before it is made, so give its class a list `tools` of its methods' exact names, and pass that "
+    "class, or a functools.partial of it."
+)
+
 
 class Outcome(NamedTuple):
     """The result of an environment's `step`."""
@@ -26,17 +31,14 @@ class Environment:
     def __init__(self, factory: Callable[[], Any], worker: Worker, tools: Collection[str] = ()) -> None:
         self.instance, self._call = factory(), worker.call
         self.takes_steps = callable(getattr(self.instance, "step", None))
+        is_hidden = not tools and bool(_methods_among(self.instance))
         if not callable(getattr(self.instance, "reset", None)) or not (self.takes_steps or tools):
+            instead = f" In place of step it can offer tools. {_HOW_TO_LIST}" * hasattr(self.instance, "tools")
             raise GroupwiseError(
-                f"An environment needs reset and step methods, and {self.instance!r:.60} lacks one. Only one whose "
-                "class lists tools can do without step."
+                f"An environment needs reset and step methods, and {self.instance!r:.60} lacks one.{instead}"
             )
-        if not tools and _methods_among(self.instance):
-            warn(
-                "The environment's tools are not offered to the model, since they must be known before it is made. "
-                "List their names in the class, and pass that class, or a functools.partial of it.",
-                on_any_rank=True,
-            )
+        if is_hidden:
+            warn(f"The environment's tools are not offered to the model. {_HOW_TO_LIST}", on_any_rank=True)
 
     def reset(self, prompt: Prompt, seed: int) -> str | None:
         """Calls the environment's `reset`, and returns its first observation, if any.

@@ -126,7 +126,8 @@ def _schema(name: str, function: Callable[..., Any], parameters: _Parameters) ->
     for each in signature.parameters.values():
         if each.annotation is each.empty or each.kind not in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY):
             raise GroupwiseError(
-                f"Tool {name!r} needs named parameters with type hints, for its schema. Write {each.name}: str, say."
+                f"Tool {name!r} needs named parameters with type hints, for its schema. Write "
+                f"{each.name}: {'gw.Episode' if each.name == 'episode' else 'str'}, say."
             )
     summary, about, returned = parse_google_format_docstring(inspect.getdoc(inner) or name)
     lines = [f"    {each}: {about.get(each, each)}" for each in signature.parameters]

@@ -3,10 +3,13 @@
 import ast
 import re
 import tokenize
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from io import StringIO
+from typing import Any
 
-from groupwise.redaction import HIDDEN, redacted
+from groupwise.recipe_files import origin_of, settings_of
+from groupwise.redaction import HIDDEN, keep_secret, redacted
 
 HIDDEN_IN_CODE = "***hidden***"  # ordinary code has *** too
 
@@ -71,6 +74,16 @@ def flags_without_secrets(words: tuple[str, ...]) -> tuple[str, ...]:
         is_value = _SECRET_FLAG.fullmatch(before) and not word.startswith("-")
         hidden.append(f"{name}={HIDDEN}" if is_joined else HIDDEN if is_value else text_without_secrets(word))
     return tuple(hidden)
+
+
+def keep_the_secrets_of(functions: Iterable[Any], command: Sequence[str] = ()) -> None:
+    """Has errors and warnings hide the keys among functions' settings and a command's flags."""
+    for function in functions:
+        settings = dict(getattr(function, "keywords", None) or {}) if isinstance(function, partial) else {}
+        settings |= (settings_of(function) or {}) if origin_of(function) else {}
+        keep_secret(*(value for name, value in settings.items() if is_secret(name, value)))
+    for word, hidden in zip(command, flags_without_secrets(tuple(command)), strict=True):
+        keep_secret(word.partition("=")[2] if hidden.endswith(f"={HIDDEN}") else word * (hidden == HIDDEN))
 
 
 def code_without_secrets(source: str) -> str:

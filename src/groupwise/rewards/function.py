@@ -183,8 +183,10 @@ class RewardFunction:
             return not self._takes_everything and self._lacking(prompt, ()) is None
         return not (rollout.episode and self.names_the_episode and EPISODE not in self._columns(prompt))
 
-    def can_score(self, prompt: Prompt, rollout: Rollout) -> bool:
-        """Returns False if it needs a key of an agent's result, and that agent has failed and so returned none."""
+    def _can_score(self, prompt: Prompt, rollout: Rollout, returned: Collection[str]) -> bool:
+        """Returns False for a failed agent's episode if it names a key that only the others have `returned`."""
+        if rollout.agent_failed and any(name in returned for name in self._named):
+            return False
         if rollout.result is None or self._lacking(prompt, rollout.result.columns) is None:
             return True
         if not rollout.failed:
@@ -214,7 +216,11 @@ class RewardFunction:
 
         The arguments are copies, so a reward may change them.
         """
-        if not (rows := [row for row in (range(len(pairs)) if rows is None else rows) if self.can_score(*pairs[row])]):
+        rows = range(len(pairs)) if rows is None else rows
+        failing = {id(pairs[row][0]): set[str]() for row in rows if pairs[row][1].agent_failed}
+        for prompt, rollout in pairs if failing else ():
+            failing.get(id(prompt), set()).update(rollout.result.columns if rollout.result else ())
+        if not (rows := [row for row in rows if self._can_score(*pairs[row], failing.get(id(pairs[row][0]), ()))]):
             return []
         arguments = [self._arguments(*pairs[row]) for row in rows]
         if self.per_completion:

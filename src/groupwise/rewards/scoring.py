@@ -140,7 +140,8 @@ class Scorer:
         if not self._users:  # a loop outside steps(): the workers must last until it scores
             self._until_scored.enter_context(self.in_use())
         for reward in self._one_at_a_time:
-            if rollout.episode and reward.names_the_episode:  # its environment is still closing
+            # The first depends on what its group returns, and the second's environment is still closing.
+            if rollout.agent_failed or (rollout.episode and reward.names_the_episode):
                 continue
             for call in reward.calls([(prompt, rollout)], state):
                 future = self._pool.submit(call) if self._pool and call.name in self._in_workers else self._begun(call)

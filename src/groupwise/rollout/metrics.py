@@ -14,7 +14,7 @@ def total_rewards(scores: Scores, group_ids: Sequence[int]) -> Advantages:
     """Returns the totals that the update sees, and their metrics. A reward's own metrics cover only what it scored."""
     names, given = list(scores.by_reward), scores.rows()
     weighted = compute_advantages(given, group_ids, names=names, reward_weights=scores.weights)
-    if all(score is None for score in scores.by_reward.get(AGENT, [0])):  # most agents give none
+    if None in (own := scores.by_reward.get(AGENT, ())) and not any(own):  # it gives none, and a failure gets 0
         del weighted.metrics[f"rewards/{AGENT}/mean"], weighted.metrics[f"rewards/{AGENT}/std"]
     if (rows := scores.neutral_rows(group_ids)) == given:
         return weighted

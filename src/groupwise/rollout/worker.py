@@ -112,7 +112,9 @@ class RolloutWorker:
         with self.ranks.limited(longest + _SPARE_SECONDS, "in a reward that reward_timeout has not ended"):
             parts, silent = zip(*filter(None, self.ranks.each(score_own)), strict=True)
         scorer.drop_started_before(step - config.max_staleness * config.steps_per_generation * config.num_iterations)
-        if all(silent):
+        if all(silent) and scorer.has_an_agent and not scorer.rewards:
+            warn("Nothing gives a reward. Give the Trainer rewards, or have the agent return {'reward': ...}.")
+        elif all(silent):
             warn(
                 f"{', '.join(own.by_reward)} returned None for every completion, so there is no reward to learn "
                 "from or to report. Check that it returns a number, and the columns that it reads."

@@ -26,6 +26,7 @@ from groupwise.learner.teacher import checked_teacher
 from groupwise.model.loading import ModelSource
 from groupwise.model.saving import save_model
 from groupwise.objective.objective import Objective, option_names
+from groupwise.provenance.secrets import keep_the_secrets_of
 from groupwise.rewards.scoring import Scorer
 from groupwise.rollout.offline import OfflineData, conversation_batch
 from groupwise.rollout.online import OnlineData
@@ -135,6 +136,8 @@ class Trainer:
             workers=config.reward_workers,
             concurrency=config.reward_concurrency,
         )
+        given = [*toolbox.functions.values(), *(each.function for each in scorer.rewards.values()), environment]
+        keep_the_secrets_of([*given, getattr(agent, "function", None)], getattr(agent, "words", ()))
         scorer.before_exit = lambda _: None  # until there is something to save
         rewarding = scorer if conversations is None else None
         objective = validate.fitted_objective(objective, config, rewarding, corrects=False)

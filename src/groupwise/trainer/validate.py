@@ -45,7 +45,10 @@ def checked_agent(agent: Any, has_other_turns: bool, config: TrainConfig) -> Age
     if isinstance(agent, Mapping) and [*agent] == ["command"]:
         return CommandAgent(agent["command"])
     if not (isinstance(agent, Agent) or callable(agent)):
-        raise GroupwiseError(f"agent must be a function, {{'command': [...]}} or a gw.Verifiers, not {quoted(agent)}.")
+        raise GroupwiseError(
+            f"agent must be a function that plays one episode, {{'command': [...]}} or a gw.Verifiers, not "
+            f"{quoted(agent)}."
+        )
     return agent if isinstance(agent, Agent) else FunctionAgent(agent)
 
 

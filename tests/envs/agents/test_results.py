@@ -1,12 +1,16 @@
 """What the rewards get of an agent's result, and what an agent's failure costs."""
 
 import asyncio
+from functools import partial
 from itertools import count
+from sys import executable
 from threading import Event
 
+import openai
 import pytest
 
 from groupwise import GroupwiseError, GroupwiseWarning, Objective
+from groupwise.envs.agents.command import _result_in
 from groupwise.trainer.stalls import LIMIT
 from tests.envs.agents.policies import chatting, user
 from tests.tiny import rows, tiny_trainer, vowels
@@ -51,7 +55,8 @@ def test_the_agent_gets_what_it_names_and_no_column_replaces_its_key():
 
 
 def test_a_bare_value_is_an_answer_and_never_a_reward():
-    pairs, batch = scored(returning(7, 0.5, None, ["a"], {"city": "x"}), vowels, 5)
+    with pytest.warns(GroupwiseWarning, match="returned None"):
+        pairs, batch = scored(returning(7, 0.5, None, ["a"], {"city": "x"}), vowels, 5)
     assert [rollout.text for rollout, _ in pairs] == ["", "0.5", "7", '["a"]', '{"city": "x"}']
     assert [row for _, row in pairs] == [(vowels(rollout.text), None) for rollout, _ in pairs]
     assert "rewards/agent/mean" not in batch.metrics
@@ -94,6 +99,9 @@ def test_a_key_that_neither_the_row_nor_the_agent_has_is_named():
         (KeyError("lost"), "raised KeyError: 'lost'"),
         (SystemExit(3), "raised SystemExit"),
         ("no call", "made no call"),
+        (("48", 1.0), "which is no answer"),
+        ({"messages": [object()]}, "which is no answer"),
+        (openai.types.CompletionUsage(completion_tokens=4, prompt_tokens=8, total_tokens=12), "which is no answer"),
         ({"completion": "a", "reward": "high"}, "the reward 'high'"),
         ({"completion": "a", "number": 99}, "the key 'number', which would hide"),
     ],
@@ -102,7 +110,7 @@ def test_failing_is_no_way_out(result, error):
     def empty(completion, completion_messages):
         return -5 if completion == "" == completion_messages[-1]["content"] else 1
 
-    rewards = [empty, lambda completion, steps: steps, lambda completion: 3 if completion else None]
+    rewards = [empty, lambda completion, steps=0: steps, lambda completion: 3 if completion else None]
     others = [{"completion": text, "reward": reward, "steps": -4} for text, reward in (("a", 2), ("b", -1))]
     with pytest.warns(GroupwiseWarning, match=f"{error}.* scored as an empty answer"):
         pairs, batch = scored(returning(*others, result), rewards, 3, objective="dapo", stop_token_ids=range(3, 48))
@@ -110,6 +118,41 @@ def test_failing_is_no_way_out(result, error):
     row = [each.failed for each in batch.collected.scores.groups[0].rollouts].index(True)
     assert batch.advantages.argmin() == row and batch.mask[row].any() == (result != "no call")
     assert batch.metrics["episodes/failed"] == 1
+
+
+def test_a_failure_hides_the_keys_among_the_agents_settings_and_names_a_limit_that_it_met(capsys):
+    def play(base_url, api_key, search_api_key):
+        chatting(base_url, api_key)(user("hi"), max_tokens=1)
+        raise ValueError(f"{search_api_key} was refused")
+
+    command = [executable, "-c", "import sys; sys.exit(f'{sys.argv[2]} was refused')", "--api-key", "Zq8-of-a-flag"]
+    for agent in (partial(play, search_api_key="Zq8-of-a-setting"), {"command": command}):
+        with pytest.warns(GroupwiseWarning):
+            (group,) = tiny_trainer(agent=agent, stop_token_ids=()).sample(rows(1), group_size=1)
+        error = group.rollouts[0].error
+        assert "*** was refused" in error and "Zq8" not in capsys.readouterr().err
+        assert ("max_new_tokens" in error) == callable(agent)
+
+
+def test_without_a_prompt_column_a_reward_gets_what_the_agent_asked():
+    trainer = tiny_trainer(
+        agent=returning("a"), data=[{"number": 1}], rewards=lambda completion, prompt: prompt == "hi"
+    )
+    assert trainer.train()[0]["reward"] == 1
+
+
+@pytest.mark.parametrize(
+    ("output", "result"),
+    [
+        ("working on 48\n\n", ""),
+        ("log\n48", "48"),
+        ('log\n{"reward": 1}\n\n', {"reward": 1}),
+        ('{\n}\nlog\n{\n  "completion": {\n  }\n}\n', {"completion": {}}),
+        ("log\n[1]\n", "[1]"),
+    ],
+)
+def test_a_programs_result(output, result):
+    assert _result_in(output) == result
 
 
 def test_only_the_first_traceback_is_shown(capsys):

@@ -135,7 +135,7 @@ if __name__ == "__main__":
     print("a line of its log")
     time.sleep(row.get("sleep", 0))
     assert not row.get("fails"), "it went wrong"
-    print(row.get("prints") or json.dumps({"completion": said, "reward": len(set(said))}), end="\\n\\n")
+    print(row.get("prints") or json.dumps({"completion": said, "reward": len(set(said))}))
 """
 
 
@@ -177,7 +177,7 @@ def test_a_programs_last_line_is_its_result_and_its_processes_end_with_its_episo
     cells = [{"prints": "7.50"}, {"prints": '"two\\nlines"'}, {"fails": True}, {"sleep": 600}]
     trainer = trainer_of(agent, episode_timeout=4)
     with pytest.warns(GroupwiseWarning) as warned, trainer._run.in_use():
-        groups = trainer.sample([{"prompt": "say", "pids": pids} | each for each in cells], group_size=1)
+        groups = trainer.sample([{"prompt": "say", "PIDs ": pids} | each for each in cells], group_size=1)
         assert len(pids.read_text().split()) == 8 and _are_gone(pids)
     assert [(each.rollouts[0].text, each.rollouts[0].failed) for each in groups] == [
         *(("7.50", False), ("two\nlines", False)),

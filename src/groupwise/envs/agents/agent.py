@@ -6,12 +6,14 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import is_dataclass
 from functools import partial
-from numbers import Real
+from numbers import Number, Real
 from typing import Any, NamedTuple
 
 from groupwise.calling import name_of, own_copy
+from groupwise.envs.json_values import as_json
 from groupwise.errors import GroupwiseError, quoted
 from groupwise.event_loop import Worker
 from groupwise.rewards.function import RESERVED_NAMES
@@ -20,6 +22,7 @@ from groupwise.types import AgentResult, Prompt, as_scalar, find_column
 MODEL = "groupwise"  # without a slash, before which frameworks expect a provider
 
 _ACCESS = ("base_url", "api_key")
+_FRAMEWORKS = ("openai", "agents", "langchain", "langgraph", "smolagents")  # whose objects hold more than an answer
 
 
 class Start(NamedTuple):
@@ -124,7 +127,7 @@ def read_result(returned: Any, row: Mapping[str, Any]) -> tuple[str, AgentResult
     columns = {str(name): value for name, value in returned.items() if name not in ("completion", "reward")}
     for name, value in columns.items():
         column = find_column(row, name)
-        if column is not None and _text(value) == _text(row[column]):  # it only passes the column on
+        if column is not None and str(value) == str(row[column]):  # it only passes the column on
             continue
         if column is not None or name in RESERVED_NAMES:  # as when "answer" would replace the gold answer
             raise ValueError(
@@ -144,8 +147,15 @@ def _row_with_prompt(prompt: Prompt, row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _text(value: Any) -> str:
-    if hasattr(value, "model_dump_json"):
-        return str(value.model_dump_json())
-    if isinstance(value, Mapping | list | tuple):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(as_scalar(value))
+    """Returns an answer as text. It refuses what is more likely a mistake, since the rewards would score its repr."""
+    if (value := as_scalar(value)) is None or isinstance(value, str | Number):
+        return "" if value is None else str(value)
+    is_a_reply = type(value).__module__.partition(".")[0].startswith(_FRAMEWORKS)
+    with suppress(TypeError):
+        if isinstance(value, Mapping | list):
+            return json.dumps(value, ensure_ascii=False)
+        if not is_a_reply and (is_dataclass(value) or hasattr(value, "model_dump")):
+            return json.dumps(as_json(value), ensure_ascii=False)
+    raise ValueError(
+        f"{quoted(value)}, which is no answer. Return its text, a number, plain JSON, or a dict with 'completion'"
+    )

@@ -94,9 +94,9 @@ class Fields:
             raise ApiError(f"{path} must be of type {expected}, not {quoted(value)}.", "invalid_type", path)
         return value
 
-    def count(self, name: str, most: float = float("inf")) -> int | None:
+    def count(self, name: str, most: int = 1 << 31) -> int | None:
         if (value := self.take(name, int, None)) is not None and not 1 <= value <= most:
-            raise ApiError(f"{name} must be from 1 to {most:g}, not {quoted(value)}.", "invalid_value", name)
+            raise ApiError(f"{name} must be from 1 to {most:,}, not {quoted(value)}.", "invalid_value", name)
         return value
 
     def common(self) -> Json:

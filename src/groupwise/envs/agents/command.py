@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 from collections.abc import Mapping
@@ -22,7 +23,7 @@ from groupwise.envs.json_values import as_json
 from groupwise.errors import GroupwiseError, quoted
 from groupwise.event_loop import Worker
 from groupwise.rewards import reaper
-from groupwise.types import Prompt
+from groupwise.types import Prompt, find_column
 
 _LONGEST_RESULT, _LONGEST_ERROR = 1 << 22, 1 << 12  # bytes
 _SECONDS_BETWEEN_LOOKS = 0.1
@@ -32,8 +33,9 @@ class ProgramFailed(Exception):
     """The failure of an agent's process. `output` is the end of what it wrote to its standard error."""
 
     def __init__(self, how: str, output: str = "") -> None:
-        last_line = output.strip().rpartition("\n")[2]
-        super().__init__(f"{how}: {last_line}" if last_line else how)
+        lines = output.strip().splitlines()[::-1]
+        cause = next((line for line in lines if re.match(r"[\w.]*Error\b", line)), lines[0] if lines else "")
+        super().__init__(f"{how}: {cause}" if cause else how)
         self.output = output
 
 
@@ -91,7 +93,7 @@ class CommandAgent(Agent):
         # Files, since a pipe fills up, and stays open while any descendant lives.
         with ExitStack() as stack:
             row, output, errors = (stack.enter_context(TemporaryFile()) for _ in range(3))
-            row.write(json.dumps(as_json(start.row)).encode() + b"\n")
+            row.write(json.dumps(as_json(_in_lower_case_too(start.row))).encode() + b"\n")
             row.seek(0)
             process = subprocess.Popen(
                 self.words, stdin=row, stdout=output, stderr=errors, env=environment, start_new_session=True
@@ -103,13 +105,27 @@ class CommandAgent(Agent):
             reaper.kill_marked(mark)
             if code := process.wait():
                 raise ProgramFailed(f"ended with status {code}", _tail(errors, _LONGEST_ERROR))
-            _, has_more, line = _tail(output, _LONGEST_RESULT).rstrip().rpartition("\n")
-            if not has_more and output.tell() > _LONGEST_RESULT:
+            text = _tail(output, _LONGEST_RESULT)
+            if output.tell() > _LONGEST_RESULT and "\n" not in text.rstrip():
                 raise ProgramFailed(f"wrote a last line of over {_LONGEST_RESULT >> 20} MiB")
-        with suppress(ValueError, RecursionError):
-            if isinstance(value := json.loads(line), Mapping | str):
-                return value
-        return line
+        return _result_in(text.replace("\r\n", "\n"))
+
+
+def _result_in(output: str) -> Any:
+    """Returns the JSON object or string that ends a program's output, or else its last line, even if that is empty."""
+    lines = output.rstrip().split("\n")
+    is_indented = lines[-1] == "}" and "{" in lines
+    with suppress(ValueError, RecursionError):
+        start = len(lines) - 1 - (lines[::-1].index("{") if is_indented else 0)
+        if isinstance(value := json.loads("\n".join(lines[start:])), Mapping | str):
+            return value
+    return output.removesuffix("\n").rpartition("\n")[2]
+
+
+def _in_lower_case_too(row: Mapping[str, Any]) -> dict[str, Any]:
+    """Adds "question" beside "Question", as a function that names it would get that column."""
+    names = (str(name).strip().lower() for name in row)
+    return dict(row) | {name: row[column] for name in names if (column := find_column(row, name)) is not None}
 
 
 def _tail(file: IO[bytes], size: int) -> str:

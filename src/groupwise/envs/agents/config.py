@@ -56,7 +56,7 @@ class AgentConfig:
             raise ApiError(message, "unsupported_parameter", "chat_template_kwargs")
         for name, value in call.overruled.items():
             own: Any = getattr(settings, name) if name in SamplingParams.names() else ours.get(name)
-            if value != own and self.is_first(name):
+            if value not in (own, {"effort": "none"}) and self.is_first(name):
                 why = "the run's own settings" if own is None else f"the run's {name}={own}"
                 warn(f"The agent asks for {name}={quoted(value)}, which has no effect: it samples with {why}.")
 

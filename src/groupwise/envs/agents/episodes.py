@@ -211,15 +211,22 @@ class AgentEpisodes:
         return request
 
     def _ending_of(self, episode: _Episode) -> _Ending:
-        if (error := episode.running.result.exception()) is not None:
-            is_a_program = isinstance(error, ProgramFailed)
-            trace = error.output if isinstance(error, ProgramFailed) else traceback_of(error)
-            return self._failure("error", redacted(str(error)) if is_a_program else f"raised {described(error)}", trace)
+        result, hint = episode.running.result, ""
+        if episode.tree.finish_reason == "length":
+            hint = ". Its last call had met a limit on tokens, such as max_new_tokens"
+        elif episode.tree.opening is None:
+            hint = ". Its client needs the base_url and api_key of its episode"
+        if isinstance(error := result.exception(), ProgramFailed):
+            return self._failure("error", redacted(str(error)).rstrip(".") + hint, error.output)
+        if error is not None:
+            return self._failure("error", f"raised {described(error)}{hint}", traceback_of(error))
         if episode.tree.opening is None:
-            return self._failure("error", "made no call that was answered. Its client needs the base_url and api_key")
+            return self._failure("error", f"made no call that was answered{hint}")
+        if result.result() is None and self._config.is_first("no result"):
+            warn("The agent returned None, so the rewards get an empty completion. Have it return its answer.")
         try:
-            return _Ending(*read_result(episode.running.result.result(), self._rows[episode.group].columns))
-        except (ValueError, TypeError, RecursionError) as malformed:
+            return _Ending(*read_result(result.result(), self._rows[episode.group].columns))
+        except (ValueError, RecursionError) as malformed:
             return self._failure("error", f"returned {malformed}")
 
     def _failure(self, reason: FinishReason, how: str, trace: str = "") -> _Ending:
@@ -267,7 +274,9 @@ def _shared_prompt(row: Prompt, openings: Sequence[Prompt | None]) -> Prompt:
     first = prompts[0]
     tokens = min(shared_length(first.token_ids, each.token_ids) for each in prompts)
     messages = min(shared_length(first.messages, each.messages) for each in prompts)
-    return replace(first, token_ids=first.token_ids[:tokens], messages=first.messages[:messages])
+    asked = (each["content"] for each in reversed(first.messages[:messages]) if each["role"] == "user")
+    content = row.content or next(asked, "")  # for the rewards, if the row has no prompt
+    return replace(first, content=content, token_ids=first.token_ids[:tokens], messages=first.messages[:messages])
 
 
 def _ended() -> ApiError:
