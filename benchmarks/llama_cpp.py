@@ -7,6 +7,7 @@ length. Ours also draws its tokens, which llama.cpp's benchmark does not.
 import json
 import re
 import subprocess
+import sys
 from itertools import product
 from pathlib import Path
 from random import Random
@@ -33,6 +34,13 @@ SHAPES = (Shape(96, 32, 128), Shape(96, 16, 384), Shape(700, 16, 32))
 SETTINGS = [
     ("-fa", attention, "-ctk", cache, "-ctv", cache) for attention, cache in product(("on", "off"), ("f16", "f32"))
 ]
+_PRINTS_FEATURES = """
+import ctypes, sys
+llama = ctypes.CDLL(sys.argv[1])
+llama.llama_backend_init()
+llama.llama_print_system_info.restype = ctypes.c_char_p
+print(llama.llama_print_system_info().decode())
+"""
 _NAMES = {
     "model.embed_tokens": "token_embd",
     "model.norm": "output_norm",
@@ -70,12 +78,20 @@ def write_gguf(model: Any, path: Path) -> None:
     writer.close()
 
 
-def check_build(log: str, capability: str) -> None:
-    """Refuses a llama.cpp whose log shows that it lacks the vector instructions that torch uses here."""
+def features_of(program: Path) -> str:
+    """Returns what the program's libllama says of its build, or nothing if it has none. The program prints no such."""
+    libraries = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
+    if not (found := re.search(r"libllama\.so\S* => (\S+)", libraries)):
+        return ""
+    return subprocess.run([sys.executable, "-c", _PRINTS_FEATURES, found[1]], capture_output=True, text=True).stdout
+
+
+def check_build(features: str, capability: str) -> None:
+    """Refuses a llama.cpp that lacks the vector instructions which torch uses here."""
     wanted = {"AVX2": "AVX2", "AVX512": "AVX512"}.get(capability, "NEON")
-    if not re.search(rf"\b{wanted} = 1", log):
+    if not re.search(rf"\b{wanted} = 1", features):
         raise typer.BadParameter(
-            f"This llama.cpp was built without {wanted}, which makes it several times slower. Build one for this "
+            f"This llama.cpp does not report {wanted}, without which it is several times slower. Build one for this "
             "processor with scripts/build_llama_cpp.sh."
         )
 
@@ -83,14 +99,13 @@ def check_build(log: str, capability: str) -> None:
 def their_seconds(program: Path, weights: Path, shape: Shape, settings: tuple[str, ...]) -> float:
     numbers = {"-npp": shape.prompt, "-npl": shape.rows, "-ntg": shape.new_tokens, "-t": torch.get_num_threads()}
     numbers["-c"] = shape.prompt + shape.rows * shape.new_tokens + 256
-    command = [program, "-m", weights, "-pps", "-kvu", "--output-format", "jsonl", "-lv", "4", *settings]
+    command = [program, "-m", weights, "-pps", "-kvu", "--output-format", "jsonl", *settings]
     done = subprocess.run(
         [*command, *(str(word) for pair in numbers.items() for word in pair)], capture_output=True, text=True
     )
     if done.returncode:
         raise RuntimeError(f"{program} failed: {done.stderr[-2000:]}")
-    check_build(log := done.stdout + done.stderr, torch.backends.cpu.get_cpu_capability())
-    return json.loads(re.findall(r'\{"n_kv_max.*\}', log)[-1])["t"]
+    return json.loads(re.findall(r'\{"n_kv_max.*\}', done.stdout + done.stderr)[-1])["t"]
 
 
 def our_seconds(trainer: "gw.Trainer", shape: Shape) -> float:
@@ -109,6 +124,7 @@ def main(
 ) -> None:
     from groupwise.engine.request import TokenRules
 
+    check_build(features_of(program), torch.backends.cpu.get_cpu_capability())
     trainer = gw.Trainer(MODEL, config=gw.TrainConfig(device="cpu", progress=False))
     trainer._run.worker.backend.tokens = TokenRules(frozenset(), frozenset())  # so that no row stops
     print(

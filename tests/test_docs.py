@@ -21,6 +21,7 @@ from groupwise.objective.surrogates import SURROGATES
 from groupwise.recipe_files import imported
 from scripts import api_reference
 from tests.chats import chat, chat_tokenizer, chat_trainer
+from tests.envs.agents.policies import branching
 from tests.runs import read_lines
 from tests.servers import saved, served_model, serving
 from tests.shared import ROOT
@@ -300,6 +301,7 @@ def test_the_documented_metrics_are_the_logged_ones(tmp_path):
             environment=Echo, tools=[page_count], config={"max_turn_tokens": 2, "on_reward_error": "unscored"}
         ),
         tiny_trainer(tiny_model("mixtral"), steps=1),
+        tiny_trainer(agent=branching, steps=1, max_new_tokens=80),
         tiny_trainer(objective="distill", teacher=tiny_model(seed=1), steps=1),
         tiny_trainer(data=[Source([{"prompt": each, "data_source": "mine"}]) for each in "ab"], steps=1),
         chat_trainer(conversations=[{"messages": chat("Hi", "Hello")}]),

@@ -140,6 +140,7 @@ def test_a_kernel_that_differs_from_its_twin_is_left_out_with_a_warning(graphs, 
 
     monkeypatch.setattr(model_runner, "attend_in_triton", ignoring_windows)
     monkeypatch.setattr(models, "available_speedups", lambda _: [*GPU_PATH])
+    monkeypatch.setattr(models, "suits_the_cpu_kernels", lambda _: False)
     with pytest.warns(GroupwiseWarning, match="attention in plain torch.*logits in decoding are off"):
         policy = models.policy_with_speedups(choose_policy(tiny_model("mistral")), TrainConfig(), 512, print)
     assert policy.speedups == ()

@@ -111,7 +111,7 @@ def test_a_broken_protocol_is_named(methods, message):
     ("options", "message"),
     [
         ({"environment": Echo()}, "Pass the class"),
-        ({"max_turns": 2}, "max_turns has no effect without tools or an environment"),
+        ({"max_turns": 2}, "max_turns has no effect without tools, an environment or an agent"),
         ({"per_turn_advantages": True}, "has no effect without an environment"),
     ],
 )

@@ -182,7 +182,7 @@ class RoundedAsTf32(torch.overrides.TorchFunctionMode):
 
 def test_the_checks_pass_under_tf32_and_leave_it_on(coarse_matmul):
     with RoundedAsTf32():
-        trainer = tiny_trainer(tiny_model(num_hidden_layers=6))
+        trainer = tiny_trainer(tiny_model("gemma2", num_hidden_layers=6))
     assert policy_of(trainer).speedups == (Speedup.ONEDNN, Speedup.JOINED)
     assert torch.get_float32_matmul_precision() == "medium"
     assert trainer.objective.sampler_correction_mode == "token_truncate"

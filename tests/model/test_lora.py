@@ -153,13 +153,16 @@ def test_a_four_bit_base_trains_an_adapter_on_the_tree(base):
     ],
     ids=str,
 )
-def test_the_sampler_reads_a_merged_copy(changes, is_merged):
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_the_sampler_reads_a_merged_copy(monkeypatch, changes, is_merged, has_kernels):
+    if not has_kernels:
+        monkeypatch.setattr("groupwise.trainer.models.suits_the_cpu_kernels", lambda _: False)
     trainer, passes = tiny_trainer(adapted(tiny_model(attention_bias=True, mlp_bias=True), **changes)), []
     query = trainer._run.models.parallel.policy.layers[0].self_attn.q_proj
     query.base_layer.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
     frozen = parameters(trainer.model, trained=False)
     assert all(step["sampling/sampling_logp_difference/max"] < 1e-4 for step in trainer.train())
-    assert Speedup.JOINED in trainer._run.models.parallel.policy.speedups
+    assert has_kernels or Speedup.JOINED in trainer._run.models.parallel.policy.speedups
     assert all(passes) == is_merged
     assert all(torch.equal(value, frozen[name]) for name, value in parameters(trainer.model, trained=False).items())
 

@@ -17,6 +17,7 @@ def quick_starts(request, monkeypatch):
     monkeypatch.setattr("accelerate.Accelerator.free_memory", lambda _: None)
     if "five_steps" not in request.node.name:
         monkeypatch.setattr("groupwise.trainer.models.available_speedups", lambda _: [])
+        monkeypatch.setattr("groupwise.trainer.models.suits_the_cpu_kernels", lambda _: False)
 
 
 @pytest.fixture(scope="session")

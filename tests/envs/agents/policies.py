@@ -3,6 +3,7 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from itertools import count
 from ssl import create_default_context
 
 import numpy as np
@@ -65,6 +66,7 @@ def answer_by(monkeypatch, rule, tokenizer=None, ending="<|im_end|>"):
     """Has the policy write `rule(context, number)`, from the text before its turn and a number for its episode."""
     tokenizer, usual = tokenizer or chat_tokenizer(), Request.draws
     dictate(monkeypatch, None)
+    monkeypatch.setattr("groupwise.rollout.sampler._ORDERS", count())
 
     def draws(request, count):
         if request.prompt.source == "A trial":

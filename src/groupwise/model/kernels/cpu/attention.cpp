@@ -47,23 +47,23 @@ struct Tile {
   }
 };
 
-// A run of keys, or of their values, for one key head.
+// A run of keys, or of their values, for one key head. Its products call `meanwhile` before each tile.
 struct Chunk {
   const float* rows[CHUNK];
   long count, dim;
 
   Chunk(const Attention& layer, const float* all, long head, const Key* keys, long left)
       : count(std::min(CHUNK, left)), dim(layer.dim) {
-    auto row = [&](long key) { return all + (keys[key].place * layer.key_heads + head) * dim; };
-    for (long key = 0; key < CHUNK; key++) rows[key] = row(std::min(key, count - 1));
-    for (long key = CHUNK; key < std::min(left, 2 * CHUNK); key++) {
-      for (long d = 0; d < dim; d += 16) __builtin_prefetch(row(key) + d, 0, 2);
+    for (long key = 0; key < CHUNK; key++) {
+      rows[key] = all + (keys[std::min(key, count - 1)].place * layer.key_heads + head) * dim;
     }
   }
 
   // products[key] = rows[key] . columns
-  void times(const Vector* columns, long vectors, Vector* products) const {
+  template <class Meanwhile>
+  void times(const Vector* columns, long vectors, Vector* products, Meanwhile meanwhile) const {
     for (long first = 0; first < count; first += ROWS) {
+      meanwhile();
       const float* own[ROWS];
       std::copy_n(rows + first, ROWS, own);
       tile(
@@ -73,8 +73,10 @@ struct Chunk {
   }
 
   // columns[d] += the sum over the keys of rows[key][d] * weights[key]
-  void add_weighted(const Vector* weights, long vectors, Vector* columns) const {
+  template <class Meanwhile>
+  void add_weighted(const Vector* weights, long vectors, Vector* columns, Meanwhile meanwhile) const {
     for (long first = 0; first < dim; first += ROWS) {
+      meanwhile();
       tile(
           vectors, count, [&](long i, long key) INLINED { return rows[key][first + i]; }, weights, vectors,
           [&](long i, long j, Vector value) INLINED { columns[(first + i) * vectors + j] += value; });
@@ -82,38 +84,79 @@ struct Chunk {
   }
 };
 
-void attend(const Attention& layer, const Tile& own, long head, const std::vector<Key>& seen, const float* queries,
-            const float* keys, const float* values, float* out, float* normalisers) {
-  long vectors = own.vectors, size = layer.dim * vectors, total = seen.size();
-  Vector *query = scratch(2 * size + CHUNK * vectors), *output = query + size, *scores = output + size;
-  Vector peak[VECTORS], mass[VECTORS] = {};
-  own.read(queries, query);
-  for (long cell = 0; cell < size; cell++) query[cell] *= float(layer.scale), output[cell] = Vector{};
-  std::fill_n(peak, VECTORS, filled(MASKED / 2));
-  for (long first = 0; first < total; first += CHUNK) {
-    Chunk key(layer, keys, head, &seen[first], total - first), value(layer, values, head, &seen[first], total - first);
-    key.times(query, vectors, scores);
+// The online softmax of a tile's queries, which takes their keys chunk by chunk.
+struct Softmax {
+  Tile own;
+  Vector *query, *output, peak[VECTORS], mass[VECTORS] = {};
+
+  // `room` has two vectors for each of the tile's and each dimension.
+  Softmax(const Attention& layer, Tile tile, const float* queries, Vector* room)
+      : own(tile), query(room), output(room + layer.dim * tile.vectors) {
+    own.read(queries, query);
+    for (long cell = 0; cell < own.dim * own.vectors; cell++)
+      query[cell] *= float(layer.scale), output[cell] = Vector{};
+    std::fill_n(peak, VECTORS, filled(MASKED / 2));
+  }
+
+  template <class Meanwhile>
+  void add(const Key* seen, const Chunk& key, const Chunk& value, Meanwhile meanwhile) {
+    long vectors = own.vectors;
+    Vector scores[CHUNK * VECTORS];
+    key.times(query, vectors, scores, meanwhile);
     for (long j = 0; j < vectors; j++) {
-      Vector top = peak[j];
+      Vector top = peak[j], *column = scores + j;
       for (long n = 0; n < key.count; n++) {
-        top = larger(top, scores[n * vectors + j] = own.masked(scores[n * vectors + j], seen[first + n], j));
+        top = larger(top, column[n * vectors] = own.masked(column[n * vectors], seen[n], j));
       }
       Vector kept = exponential(peak[j] - top), added = {};
-      for (long n = 0; n < key.count; n++)
-        added += scores[n * vectors + j] = exponential(scores[n * vectors + j] - top);
-      for (long d = 0; d < layer.dim; d++) output[d * vectors + j] *= kept;
+      for (long n = 0; n < key.count; n++) added += column[n * vectors] = exponential(column[n * vectors] - top);
+      for (long d = 0; d < own.dim; d++) output[d * vectors + j] *= kept;
       peak[j] = top, mass[j] = mass[j] * kept + added;
     }
-    value.add_weighted(scores, vectors, output);
+    value.add_weighted(scores, vectors, output, meanwhile);
   }
-  for (long j = 0; j < vectors; j++) {
-    Vector share = mass[j] == 0 ? Vector{} : 1 / mass[j];  // padding sees nothing
-    for (long d = 0; d < layer.dim; d++) output[d * vectors + j] *= share;
+
+  void write(float* out, float* normalisers) {
+    for (long j = 0; j < own.vectors; j++) {
+      Vector share = mass[j] == 0 ? Vector{} : 1 / mass[j];  // padding sees nothing
+      for (long d = 0; d < own.dim; d++) output[d * own.vectors + j] *= share;
+    }
+    own.write(output, out);
+    for (long lane = 0; normalisers && lane < own.lanes; lane++) {
+      normalisers[own.offsets[lane]] = peak[lane / LANES][lane % LANES] + std::log(mass[lane / LANES][lane % LANES]);
+    }
   }
-  own.write(output, out);
-  for (long lane = 0; normalisers && lane < own.lanes; lane++) {
-    normalisers[own.offsets[lane]] = peak[lane / LANES][lane % LANES] + std::log(mass[lane / LANES][lane % LANES]);
+};
+
+// Attends from some tokens with the key heads from `head` on. Several at once read each key's memory in one piece.
+void attend(const Attention& layer, const long* tokens, long count, long head, long heads, const std::vector<Key>& seen,
+            const float* queries, const float* keys, const float* values, float* out, float* normalisers) {
+  long room = 2 * VECTORS * layer.dim, total = seen.size(), fetched = 0, until = std::min(CHUNK, total);
+  // A decoding step waits for memory, so the next chunk is fetched a little at a time while this one is computed.
+  auto fetch = [&](long most) INLINED {
+    for (long stop = std::min(fetched + most, until); fetched < stop; fetched++) {
+      long start = (seen[fetched].place * layer.key_heads + head) * layer.dim;
+      for (long at = start; at < start + heads * layer.dim; at += LINE) {
+        __builtin_prefetch(keys + at, 0, 2), __builtin_prefetch(values + at, 0, 2);
+      }
+    }
+  };
+  fetch(CHUNK);
+  Vector* rooms = scratch(heads * room);
+  std::vector<Softmax> by_head;
+  by_head.reserve(heads);
+  for (long n = 0; n < heads; n++) {
+    by_head.emplace_back(layer, Tile(layer, head + n, tokens, count), queries, rooms + n * room);
   }
+  long at_a_time = blocks(CHUNK * ROWS, heads * (CHUNK + layer.dim));
+  for (long first = 0; first < total; first += CHUNK) {
+    until = std::min(first + 2 * CHUNK, total);
+    for (long n = 0; n < heads; n++) {
+      auto chunk_of = [&](const float* all) { return Chunk(layer, all, head + n, &seen[first], total - first); };
+      by_head[n].add(&seen[first], chunk_of(keys), chunk_of(values), [&]() INLINED { fetch(at_a_time); });
+    }
+  }
+  for (Softmax& each : by_head) each.write(out, normalisers);
 }
 
 // Adds to each key's row of `grads` the sum over the lanes of its weight there times that lane's row.
@@ -145,8 +188,9 @@ struct Tree {
   const long *ends, *positions;
   long nodes;
 
-  Tile tile_at(const Attention& layer, long head, long first, std::vector<Key>& seen) const {
-    long tokens[MOST_TOKENS], count = std::min(tokens_in(layer, COLUMNS), nodes - first);
+  // Lists the nodes of the tile that starts at `first`, and the keys that they see. Returns how many nodes it has.
+  long tile_at(const Attention& layer, long first, long* tokens, std::vector<Key>& seen) const {
+    long count = std::min(tokens_in(layer, COLUMNS), nodes - first);
     std::iota(tokens, tokens + count, first);
     seen.clear();
     for (long key = 0; key<first + count; key = ends[key]> first ? key + 1 : ends[key]) {
@@ -157,7 +201,7 @@ struct Tree {
       }
       if (seen_by) seen.push_back({key, seen_by});
     }
-    return {layer, head, tokens, count};
+    return count;
   }
 };
 
@@ -196,26 +240,29 @@ extern "C" void paged_attention(const Attention* layer, const Pages* pages, cons
     long width = table(a) == table(b) ? 0 : pages->table_width;
     return std::lexicographical_compare(table(a), table(a) + width, table(b), table(b) + width);
   });
-  // Different sequences share one vector, since each pays for the others' own keys. One sequence fills a whole tile.
+  // One sequence fills a whole tile. Several share one vector, since each pays for the others' own keys, and come in
+  // powers of two, by which groups divide evenly.
+  long sharing = 1L << std::ilogb(tokens_in(*layer, LANES));
   for (long first = 0, stop = 0; first < pages->tokens; first = stop) {
-    auto extend = [&](long lanes, auto belongs) {
-      while (stop < std::min(first + tokens_in(*layer, lanes), pages->tokens) && belongs(table(order[stop]))) stop++;
+    auto extend = [&](long most, auto belongs) {
+      while (stop < std::min(first + most, pages->tokens) && belongs(table(order[stop]))) stop++;
     };
-    extend(COLUMNS, [&](const long* other) { return other == table(order[first]); });
-    extend(LANES, [&](const long* other) { return *other == *table(order[first]); });
+    extend(tokens_in(*layer, COLUMNS), [&](const long* other) { return other == table(order[first]); });
+    extend(sharing, [&](const long* other) { return *other == *table(order[first]); });
     starts.push_back(first);
   }
   long tiles = starts.size();
   starts.push_back(pages->tokens);
+  long parts = tiles < 2 * omp_get_max_threads() ? layer->key_heads : 1, heads = layer->key_heads / parts;
 #pragma omp parallel
   {
     std::vector<Key> seen;
 #pragma omp for schedule(dynamic) nowait
-    for (long job = 0; job < tiles * layer->key_heads; job++) {
-      long number = job / layer->key_heads, head = job % layer->key_heads, count = starts[number + 1] - starts[number];
+    for (long job = 0; job < tiles * parts; job++) {
+      long number = job / parts, count = starts[number + 1] - starts[number];
       const long* tokens = &order[starts[number]];
       keys_in_pages(*pages, layer->window, tokens, count, seen);
-      attend(*layer, Tile(*layer, head, tokens, count), head, seen, queries, keys, values, out, nullptr);
+      attend(*layer, tokens, count, job % parts, heads, seen, queries, keys, values, out, nullptr);
     }
   }
 }
@@ -230,8 +277,8 @@ extern "C" void tree_attention(const Attention* layer, const long* ends, const l
     std::vector<Key> seen;
 #pragma omp for schedule(dynamic) nowait
     for (long job = 0; job < tiles * layer->key_heads; job++) {
-      Tile own = tree.tile_at(*layer, job / tiles, job % tiles * size, seen);
-      attend(*layer, own, job / tiles, seen, queries, keys, values, out, normalisers);
+      long tokens[MOST_TOKENS], count = tree.tile_at(*layer, job % tiles * size, tokens, seen);
+      attend(*layer, tokens, count, job / tiles, 1, seen, queries, keys, values, out, normalisers);
     }
   }
 }
@@ -244,6 +291,7 @@ extern "C" void tree_attention_backward(const Attention* layer, const long* ends
   Tree tree{ends, positions, nodes};
   long size = tokens_in(*layer, COLUMNS), dim = layer->dim, width = blocks(dim, LANES);
   float scale = layer->scale;
+  auto nothing = [] {};
 #pragma omp parallel for schedule(dynamic)
   for (long job = 0; job < copies * layer->key_heads; job++) {
     long head = job / copies, copy = job % copies * nodes * layer->key_heads * dim;
@@ -252,7 +300,8 @@ extern "C" void tree_attention_backward(const Attention* layer, const long* ends
     Vector *query_rows = slopes + VECTORS * CHUNK, *pull_rows = query_rows + COLUMNS * width;
     std::vector<Key> seen;
     for (long node = job % copies * size; node < nodes; node += copies * size) {
-      Tile own = tree.tile_at(*layer, head, node, seen);
+      long tokens[MOST_TOKENS], count = tree.tile_at(*layer, node, tokens, seen);
+      Tile own(*layer, head, tokens, count);
       long vectors = own.vectors, total = seen.size();
       Vector normaliser[VECTORS] = {}, mean[VECTORS] = {};
       own.read(queries, query), own.read(grad, pull), own.read(out, result);
@@ -270,15 +319,15 @@ extern "C" void tree_attention_backward(const Attention* layer, const long* ends
       }
       for (long first = 0; first < total; first += CHUNK) {
         Chunk key(*layer, keys, head, &seen[first], total - first);
-        key.times(query, vectors, weights);
-        Chunk(*layer, values, head, &seen[first], total - first).times(pull, vectors, slopes);
+        key.times(query, vectors, weights, nothing);
+        Chunk(*layer, values, head, &seen[first], total - first).times(pull, vectors, slopes, nothing);
         for (long n = 0; n < key.count; n++) {
           for (long j = 0, cell = n * vectors; j < vectors; j++, cell++) {
             weights[cell] = exponential(own.masked(weights[cell], seen[first + n], j) - normaliser[j]);
             slopes[cell] = weights[cell] * (slopes[cell] - mean[j]) * scale;
           }
         }
-        key.add_weighted(slopes, vectors, result);
+        key.add_weighted(slopes, vectors, result, nothing);
         add_to_keys(*layer, own, head, &seen[first], key.count, slopes, query_rows, key_grads + copy);
         add_to_keys(*layer, own, head, &seen[first], key.count, weights, pull_rows, value_grads + copy);
       }

@@ -62,6 +62,13 @@ class PagedAttention:
     ) -> None:
         self._held, self._places, self.next_cache = (tables, sequences, positions, places), places, next_cache
         self.pages = _Pages(*map(address, self._held), len(places), tables.shape[1], page_size)
+        self._room = torch.empty(0, dtype=torch.float32)
+
+    def room(self, size: int) -> Tensor:
+        """Returns memory for a layer's intermediate results, which the step's layers use in turn."""
+        if self._room.numel() < size:
+            self._room = self._room.new_empty(size)
+        return self._room
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, layer: Layer) -> Tensor:
         keys, values = self.next_cache(len(key), key.shape[2], layer.window)

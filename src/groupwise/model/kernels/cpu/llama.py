@@ -136,7 +136,7 @@ def _attention(
 
 
 def _whole(layer: Any, weights: Weights, bf16: bool) -> Callable[..., Tensor]:
-    """The function holds addresses in `weights`, which must outlive it."""
+    """Returns a forward pass that overwrites its input. It holds addresses in `weights`, which must outlive it."""
     own, dim = list(map(layer.get_submodule, _LINEARS)), layer.self_attn.head_dim
     width, queries, keys, inner = own[0].in_features, own[0].out_features, own[1].out_features, own[4].out_features
     settings, room = _settings(layer.self_attn), max(width, queries, inner) + width + 2 * max(queries + keys, inner)
@@ -150,9 +150,11 @@ def _whole(layer: Any, weights: Weights, bf16: bool) -> Callable[..., Tensor]:
     def forward(hidden_states: Tensor, *, groupwise_attend: Attend, **given: Any) -> Tensor:
         if not isinstance(step := groupwise_attend, PagedAttention):  # as when it has pictures
             return type(layer).forward(layer, hidden_states, groupwise_attend=step, **given)
-        tokens, cache = step.pages.tokens, step.next_cache(keys // dim, dim, settings.window)
-        angles, hidden = (each.view(tokens, dim) for each in given["position_embeddings"]), hidden_states.clone()
-        call("decoder_layer", described, step.pages, *angles, hidden, *cache, hidden.new_empty(tokens * room))
-        return hidden
+        (cos, sin), tokens = given["position_embeddings"], step.pages.tokens
+        if not cos.shape == sin.shape == (1, tokens, dim) or hidden_states.shape != (1, tokens, width):
+            raise ValueError(f"the CPU kernels cannot take hidden states of {tuple(hidden_states.shape)} here")
+        cache = step.next_cache(keys // dim, dim, settings.window)
+        call("decoder_layer", described, step.pages, cos, sin, hidden_states, *cache, step.room(tokens * room))
+        return hidden_states
 
     return forward

@@ -4,7 +4,6 @@
 namespace {
 
 constexpr long FEW_ROWS = 2 * COLUMNS;
-constexpr long LINE = 16;  // floats in a cache line
 // A packed block of the second factor stays in a core's own cache.
 constexpr long DEEPEST = 384, WIDEST = LANES == 16 ? 8 * COLUMNS : 6 * COLUMNS;
 

@@ -18,6 +18,7 @@ constexpr long LANES = 8, ROWS = 4;
 #error "the processor has neither AVX2 nor AVX-512"
 #endif
 constexpr long VECTORS = 3, COLUMNS = VECTORS * LANES;
+constexpr long LINE = 16;  // floats in a cache line
 
 using Vector = float __attribute__((vector_size(4 * LANES)));
 using Integers = int __attribute__((vector_size(4 * LANES)));
