@@ -185,6 +185,7 @@ def test_whole_models(threads, kind, changes):
 def test_hooks_still_run():
     model = tiny_model()
     model.model.layers[0].self_attn.k_proj.register_forward_pre_hook(lambda _layer, inputs: 2 * inputs[0])
+    model.model.layers[1].input_layernorm.register_forward_hook(lambda _layer, _inputs, output: output.add_(1))
     model.model.layers[1].mlp.register_forward_hook(lambda _layer, _inputs, output: -output)
     assert_matches_plain_twins(on_the_kernels(model))
 

@@ -16,7 +16,8 @@ _NORM_PARTS = 16  # of the rows, whose sums for a norm's gradient are made apart
 
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None, *, bf16: bool = False) -> Tensor:
-    return _Linear.apply(inputs, weight, bias, partial(product, bf16=bf16), vars(inputs).get("recomputed_by"))
+    source = None if inputs._version else vars(inputs).get("recomputed_by")  # unless a hook has changed it in place
+    return _Linear.apply(inputs, weight, bias, partial(product, bf16=bf16), source)
 
 
 def rms_norm(inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
