@@ -1,5 +1,6 @@
 """The CPU kernels against plain torch, on values and gradients, and which runs use them."""
 
+import math
 import os
 import subprocess
 import sys
@@ -12,6 +13,8 @@ from hypothesis import strategies as st
 from torch.nn.functional import linear, rms_norm, silu
 
 from groupwise import GroupwiseError, Objective
+from groupwise.engine.sampler import draw, draw_on_cpu_kernels
+from groupwise.engine.sampling_params import SamplingParams
 from groupwise.engine.speedups import suits_the_cpu_kernels, with_speedups
 from groupwise.engine.startup_check import choose_policy
 from groupwise.model.attention.block import BlockAttention
@@ -19,7 +22,7 @@ from groupwise.model.attention.interface import Layer
 from groupwise.model.backbone import Speedup
 from groupwise.model.head.lm_head import Head
 from groupwise.model.kernels.cpu import functions, library
-from groupwise.model.kernels.cpu.attention import TreeAttention
+from groupwise.model.kernels.cpu.attention import PagedAttention, TreeAttention
 from groupwise.model.kernels.cpu.head import WITHOUT_A_SOFT_CAP
 from groupwise.model.kernels.cpu.products import product
 from groupwise.model.memory import TokenBudget
@@ -156,6 +159,55 @@ def test_the_head_over_several_tiles(monkeypatch, size, temperature):
 
     kernels = {"product": product, "fused": WITHOUT_A_SOFT_CAP}
     assert_same(lambda *each: scores(*each, **kernels), scores, *randn((5, 9), (701, 9)))
+
+
+@seeded
+@given(
+    st.integers(0, 999),
+    st.sampled_from([(1, 1), (3, 3), (7, 2), (12, 1)]),
+    st.sampled_from([8, 16, 64]),
+    st.sampled_from([None, 5, 70]),
+)
+def test_attention_on_pages_that_some_sequences_share(threads, seed, groups, dim, window):
+    random, (group, key_heads), size, width = Random(seed), groups, 8, 20
+    tables = torch.arange(1, 1 + random.randint(1, 9) * width).view(-1, width)
+    for row in range(1, len(tables)):
+        shared = random.choice([0, 1, 5])
+        tables[row, :shared] = tables[random.randrange(row), :shared]
+    starts, counts = ([random.choice(among) for _ in tables] for among in (range(40, 130), [1, 1, 1, 20]))
+    sequences = torch.arange(len(tables)).repeat_interleave(torch.tensor(counts))
+    positions = torch.cat([start + torch.arange(count) for start, count in zip(starts, counts, strict=True)])
+    every_place = (tables[..., None] * size + torch.arange(size)).flatten(1)
+    pool, new = (int(every_place.max()) + 1, key_heads, dim), (key_heads, len(positions), dim)
+    keys, values, query, key, value = randn(pool, pool, (group * key_heads, *new[1:]), new, new)
+
+    places = every_place[sequences, positions]
+    attend = PagedAttention(tables, sequences, positions, places, size, lambda *_: (keys, values))
+    got = attend(query, key, value, Layer(0.4, window, None, None))
+
+    for token, (sequence, position) in enumerate(zip(sequences, positions, strict=True)):
+        seen = every_place[sequence, : position + 1][-(window or size * width) :]
+        own_keys, own_values = (each[seen].repeat_interleave(group, 1) for each in (keys, values))
+        scores = torch.einsum("hd,khd->kh", query[:, token], own_keys) * 0.4
+        torch.testing.assert_close(got[token], (scores.softmax(0)[..., None] * own_values).sum(0), rtol=0, atol=2e-5)
+
+
+@seeded
+@given(st.integers(3, 40) | st.integers(250, 1100), st.sampled_from([1, 0.3, 2.5]), st.booleans(), st.booleans())
+def test_the_draw(threads, vocabulary, temperature, bans, masks):
+    logits, params = 3 * randn((60, vocabulary))[0], SamplingParams(temperature=temperature)
+    logits[:, 1::3] -= torch.inf if masks else 0
+    draws = torch.rand(60, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    draws[0], banned = 0, torch.tensor([0]) if bans else None
+    ours, plain = (each(logits, draws, params, banned) for each in (draw_on_cpu_kernels, draw))
+    assert ours.tokens.tolist() == plain.tokens.tolist()
+    torch.testing.assert_close(ours.logps, plain.logps, rtol=1e-5, atol=2e-5)
+
+    last = draw_on_cpu_kernels(logits, torch.full_like(draws, math.nextafter(1, 0)), params, banned)
+    assert last.logps.isfinite().all()
+    logits[0, -1], logits[1, 2], logits[2] = torch.nan, torch.inf, -torch.inf
+    broken = draw_on_cpu_kernels(logits, draws, params, banned)
+    assert broken.logps.isnan().tolist() == [True] * 3 + [False] * 57 and broken.tokens.max() < vocabulary
 
 
 def on_the_kernels(model):

@@ -13,7 +13,7 @@ from groupwise.engine.constraints.guide import Guide
 from groupwise.engine.kv_cache import PagePool
 from groupwise.engine.model_runner import LARGE_POOL, Draw, ModelRunner, draw_device
 from groupwise.engine.request import Request
-from groupwise.engine.sampler import NotFinite, draw
+from groupwise.engine.sampler import NotFinite, draw, draw_on_cpu_kernels
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.engine.scheduler import Scheduler
 from groupwise.engine.tiles import PADDING
@@ -256,10 +256,11 @@ class BuiltinEngine:
         scheduler = Scheduler(pool, slots, longest, limits.prefill_tokens, self._repeats, stateful=stateful)
         ids = self._waiting[0][2].banned
         banned = send(torch.tensor(ids), draw_device(self._device)) if ids else None
+        own_draw = draw_on_cpu_kernels if policy.is_on_cpu_kernels else draw
         runner = self._options.runner(
             policy,
             scheduler,
-            self._options.draw or (lambda logits, draws, seen: draw(logits, draws, settings, banned, seen)),
+            self._options.draw or (lambda logits, draws, seen: own_draw(logits, draws, settings, banned, seen)),
             self._repeats,
             tracks_seen=settings.repetition_penalty != 1,
             strict=self._options.strict,

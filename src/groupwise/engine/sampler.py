@@ -8,11 +8,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import pad, softplus
 
 from groupwise.engine.sampling_params import SamplingParams
 from groupwise.errors import GroupwiseError
 from groupwise.model.head.supports import packed
+from groupwise.model.kernels.cpu.draw import drawn
 from groupwise.types import Filters
 
 _BLOCK = 256
@@ -59,6 +60,19 @@ def draw(
         return Draws(tokens[:, 0], chosen)
     kept = weights > 0
     return Draws(tokens[:, 0], chosen - torch.where(kept, logps, -math.inf).logsumexp(-1), packed(kept))
+
+
+def draw_on_cpu_kernels(
+    logits: Tensor, draws: Tensor, settings: SamplingParams, banned: Tensor | None = None, seen: Tensor | None = None
+) -> Draws:
+    """Does the same as `draw`, in one kernel unless it is greedy or has a filter or a penalty."""
+    if seen is not None or settings.has_filters or not (temperature := settings.temperature):
+        return draw(logits, draws, settings, banned, seen)
+    if banned is None:
+        return Draws(*drawn(logits, draws, temperature))
+    tokens, logps = drawn(logits.index_fill(1, banned, -math.inf), draws, temperature)
+    normalisers = logits.gather(1, tokens[:, None])[:, 0] / temperature - logps  # of the tokens that may be drawn
+    return Draws(tokens, logps - softplus((logits[:, banned] / temperature).logsumexp(1) - normalisers))
 
 
 def filtered(probs: Tensor, filters: Filters) -> Tensor:

@@ -128,9 +128,74 @@ struct Softmax {
   }
 };
 
+// Calls `read(first, rows, offset, n)` for each run of LANES keys or values and each query head `n`, whose key head
+// begins at `offset` in the rows. It fetches the next run meanwhile.
+template <class Read>
+INLINE void in_runs(const Attention& layer, const float* all, long head, long heads, const std::vector<long>& places,
+                    Read read) {
+  long total = places.size(), group = layer.heads / layer.key_heads, fetched = 0;
+  auto start_of = [&](long key) { return all + (places[std::min(key, total - 1)] * layer.key_heads + head) * layer.dim; };
+  for (long first = 0; first < total; first += LANES) {
+    const float* rows[LANES];
+    for (long i = 0; i < LANES; i++) rows[i] = start_of(first + i);
+    for (long n = 0; n < heads * group; n++) {
+      for (long stop = std::min(first + LANES + blocks(LANES * (n + 1), heads * group), total); fetched < stop; fetched++) {
+        for (long at = 0; at < heads * layer.dim; at += LINE) __builtin_prefetch(start_of(fetched) + at, 0, 2);
+      }
+      read(first, rows, n / group * layer.dim, n);
+    }
+  }
+}
+
+// Begins the softmaxes of a tile's token with keys that no other token sees. Across a vector, its few queries would
+// leave most lanes idle, so here the dimensions lie across it. `dim` is a multiple of LANES.
+void attend_alone(const Attention& layer, long token, long head, const std::vector<long>& places, const float* queries,
+                  const float* keys, const float* values, std::vector<Softmax>& by_head) {
+  long heads = by_head.size(), group = layer.heads / layer.key_heads, dim = layer.dim, total = places.size();
+  long runs = blocks(total, LANES);
+  thread_local std::vector<float> room;
+  room.assign(heads * group * (runs * LANES + dim), 0);
+  float *scores = room.data(), *outputs = scores + heads * group * runs * LANES;
+  const float* query = queries + by_head[0].own.offsets[token * group] * dim;
+  in_runs(layer, keys, head, heads, places, [&](long first, const float** rows, long offset, long n) INLINED {
+    Vector sums[LANES] = {};
+    for (long d = 0; d < dim; d += LANES) {
+      Vector part = load(query + n * dim + d);
+      UNROLLED for (long i = 0; i < LANES; i++) sums[i] += part * load(rows[i] + offset + d);
+    }
+    store(scores + n * runs * LANES + first, sum_of_each(sums) * float(layer.scale));
+  });
+  for (long n = 0; n < heads * group; n++) {
+    float* own = scores + n * runs * LANES;
+    std::fill(own + total, own + runs * LANES, MASKED);
+    Vector tops = filled(MASKED), mass = {};
+    for (long i = 0; i < total; i += LANES) tops = larger(tops, load(own + i));
+    float top = largest(tops);
+    for (long i = 0; i < total; i += LANES) store(own + i, exponential(load(own + i) - top)), mass += load(own + i);
+    long lane = token * group + n % group;
+    by_head[n / group].peak[lane / LANES][lane % LANES] = top;
+    by_head[n / group].mass[lane / LANES][lane % LANES] = sum(mass);
+  }
+  in_runs(layer, values, head, heads, places, [&](long first, const float** rows, long offset, long n) INLINED {
+    const float* weights = scores + n * runs * LANES + first;
+    for (long d = 0; d < dim; d += LANES) {
+      Vector sums[4] = {load(outputs + n * dim + d)};
+      UNROLLED for (long i = 0; i < LANES; i++) sums[i % 4] += weights[i] * load(rows[i] + offset + d);
+      store(outputs + n * dim + d, sums[0] + sums[1] + (sums[2] + sums[3]));
+    }
+  });
+  for (long n = 0; n < heads * group; n++) {
+    Softmax& softmax = by_head[n / group];
+    float* column = reinterpret_cast<float*>(softmax.output) + token * group + n % group;
+    for (long d = 0; d < dim; d++) column[d * softmax.own.vectors * LANES] = outputs[n * dim + d];
+  }
+}
+
 // Attends from some tokens with the key heads from `head` on. Several at once read each key's memory in one piece.
+// `alone` has, for each of the first tokens, the places of further keys that only it sees.
 void attend(const Attention& layer, const long* tokens, long count, long head, long heads, const std::vector<Key>& seen,
-            const float* queries, const float* keys, const float* values, float* out, float* normalisers) {
+            const std::vector<std::vector<long>>& alone, const float* queries, const float* keys, const float* values,
+            float* out, float* normalisers) {
   long room = 2 * VECTORS * layer.dim, total = seen.size(), fetched = 0, until = std::min(CHUNK, total);
   // A decoding step waits for memory, so the next chunk is fetched a little at a time while this one is computed.
   auto fetch = [&](long most) INLINED {
@@ -147,6 +212,9 @@ void attend(const Attention& layer, const long* tokens, long count, long head, l
   by_head.reserve(heads);
   for (long n = 0; n < heads; n++) {
     by_head.emplace_back(layer, Tile(layer, head + n, tokens, count), queries, rooms + n * room);
+  }
+  for (long token = 0; token < long(alone.size()); token++) {
+    if (!alone[token].empty()) attend_alone(layer, token, head, alone[token], queries, keys, values, by_head);
   }
   long at_a_time = blocks(CHUNK * ROWS, heads * (CHUNK + layer.dim));
   for (long first = 0; first < total; first += CHUNK) {
@@ -228,6 +296,21 @@ void keys_in_pages(const Pages& pages, long window, const long* tokens, long cou
   }
 }
 
+// Moves the keys that only one token sees out of `seen`, where `attend_alone` is faster for them.
+void set_apart(const Attention& layer, long count, std::vector<Key>& seen, std::vector<std::vector<long>>& alone) {
+  alone.resize(count);
+  for (auto& places : alone) places.clear();
+  if (layer.dim % LANES || layer.heads / layer.key_heads > LANES / 2) return;
+  long kept = 0;
+  for (Key key : seen) {
+    if (key.seen_by & (key.seen_by - 1))
+      seen[kept++] = key;
+    else
+      alone[__builtin_ctz(key.seen_by)].push_back(key.place);
+  }
+  seen.resize(kept);
+}
+
 }  // namespace
 
 extern "C" void paged_attention(const Attention* layer, const Pages* pages, const float* queries, const float* keys,
@@ -256,13 +339,15 @@ extern "C" void paged_attention(const Attention* layer, const Pages* pages, cons
   long parts = tiles < 2 * omp_get_max_threads() ? layer->key_heads : 1, heads = layer->key_heads / parts;
 #pragma omp parallel
   {
-    std::vector<Key> seen;
+    thread_local std::vector<Key> seen;
+    thread_local std::vector<std::vector<long>> alone;
 #pragma omp for schedule(dynamic) nowait
     for (long job = 0; job < tiles * parts; job++) {
       long number = job / parts, count = starts[number + 1] - starts[number];
       const long* tokens = &order[starts[number]];
       keys_in_pages(*pages, layer->window, tokens, count, seen);
-      attend(*layer, tokens, count, job % parts, heads, seen, queries, keys, values, out, nullptr);
+      set_apart(*layer, count, seen, alone);
+      attend(*layer, tokens, count, job % parts, heads, seen, alone, queries, keys, values, out, nullptr);
     }
   }
 }
@@ -278,7 +363,7 @@ extern "C" void tree_attention(const Attention* layer, const long* ends, const l
 #pragma omp for schedule(dynamic) nowait
     for (long job = 0; job < tiles * layer->key_heads; job++) {
       long tokens[MOST_TOKENS], count = tree.tile_at(*layer, job % tiles * size, tokens, seen);
-      attend(*layer, tokens, count, job / tiles, 1, seen, queries, keys, values, out, normalisers);
+      attend(*layer, tokens, count, job / tiles, 1, seen, {}, queries, keys, values, out, normalisers);
     }
   }
 }

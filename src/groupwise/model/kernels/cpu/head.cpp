@@ -9,8 +9,7 @@ extern "C" void fold_logits(const float* raw, const long* columns, double scale,
     const float* own = raw + row * width;
     Vector tops = filled(-1e30f), mass = {}, weighted = {};
     for (long i = 0; i < width; i += LANES) tops = larger(tops, load(own + i, width - i, -1e30f) * float(scale));
-    float top = peak[row];
-    for (long lane = 0; lane < LANES; lane++) top = std::max(top, tops[lane]);
+    float top = std::max(peak[row], largest(tops));
     for (long i = 0; i < width; i += LANES) {
       Vector shifted = load(own + i, width - i, -1e30f) * float(scale) - top, weight = exponential(shifted);
       mass += weight, weighted += shifted * weight;

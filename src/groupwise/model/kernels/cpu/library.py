@@ -41,11 +41,11 @@ def call(name: str, *arguments: Any) -> None:
     getattr(library(), name)(*map(_in_c, arguments))
 
 
-def address(tensor: Tensor | None) -> ctypes.c_void_p:
+def address(tensor: Tensor | None, floats: torch.dtype = torch.float32) -> ctypes.c_void_p:
     if tensor is None:
         return ctypes.c_void_p()
-    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in (torch.float32, torch.int64)):
-        raise TypeError(f"the CPU kernels take contiguous float32, not {tensor.dtype} with strides {tensor.stride()}")
+    if not (tensor.is_cpu and tensor.is_contiguous() and tensor.dtype in (floats, torch.int64)):
+        raise TypeError(f"the CPU kernels take contiguous {floats}, not {tensor.dtype} with strides {tensor.stride()}")
     return ctypes.c_void_p(tensor.data_ptr())
 
 

@@ -60,6 +60,12 @@ INLINE float sum(Vector value) {
   return total;
 }
 
+INLINE float largest(Vector value) {
+  float top = value[0];
+  for (long lane = 1; lane < LANES; lane++) top = std::max(top, value[lane]);
+  return top;
+}
+
 // e^x to float32's precision: 2^n times a Taylor polynomial. Far below 0 it is exactly 0, and NaN stays NaN.
 INLINE Vector exponential(Vector x) {
   constexpr float ROUNDER = 12582912;  // adding it leaves the nearest integer in the low bits
@@ -81,6 +87,19 @@ INLINE void transpose(Vector* square) {
     }
     UNROLLED for (long i = 0; i < LANES; i++) square[i] = zipped[i];
   }
+}
+
+// Returns the sum of each of LANES vectors, which it overwrites.
+INLINE Vector sum_of_each(Vector* vectors) {
+  Integers even;
+  UNROLLED for (int lane = 0; lane < LANES; lane++) even[lane] = 2 * lane;
+  UNROLLED for (long count = LANES / 2; count; count /= 2) {
+    UNROLLED for (long i = 0; i < count; i++) {
+      Vector a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = __builtin_shuffle(a, b, even) + __builtin_shuffle(a, b, even + 1);
+    }
+  }
+  return vectors[0];
 }
 
 // Writes `count` rows of `width` numbers as the columns of a matrix whose rows are `stride` vectors apart.
