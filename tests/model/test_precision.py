@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerFast
 
 from groupwise import GroupwiseError, Objective
 from groupwise.model import backbone
+from groupwise.model.precision import dither
 from groupwise.runtime.device import pick_bf16, pick_device
 from tests.tiny import ARCHITECTURES, LargestTensor, tiny_model, tiny_trainer
 
@@ -43,7 +44,36 @@ def test_a_thousand_small_updates_move_a_weight_that_came_in_bfloat16():
     trainer = tiny_trainer(model, rewards=lambda completions: [0, 1], learning_rate=1e-6, bf16=True, **constant | sizes)
     model.lm_head.weight.register_hook(torch.ones_like)
     trainer.train()
-    assert start - model.lm_head.weight[0, 0].item() == pytest.approx(1e-3, rel=0.01)
+    dither(dithered := torch.tensor([[start]]))
+    assert dithered.item() - model.lm_head.weight[0, 0].item() == pytest.approx(1e-3, rel=0.01)
+
+
+def test_dithering_changes_no_value_in_bfloat16_and_is_the_same_in_any_shard():
+    exact = torch.arange(-(1 << 15), 1 << 15).to(torch.int16).view(torch.bfloat16).float().view(256, 256)
+    dither(whole := exact.clone())
+    torch.testing.assert_close(whole.bfloat16().float(), exact, rtol=0, atol=0, equal_nan=True)
+    dither(shard := exact[70:90, 3:].clone())
+    dither(inexact := exact[70:90] * 1.0001)
+    assert torch.equal(shard, whole[70:90, 3:]) and torch.equal(inexact, exact[70:90] * 1.0001)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2"])  # on the CPU kernels where they take bfloat16, and by autocast
+def test_a_model_that_computes_in_bfloat16_sees_its_first_small_update(kind):
+    model = tiny_model(kind, hidden_size=128).bfloat16().float()
+    weight = model.model.layers[0].mlp.up_proj.weight
+    weight.data = (0.2 * weight.data / weight.data.std()).bfloat16().float()  # as large as SmolLM2's
+    start = weight.detach().clone()
+    trainer = tiny_trainer(model, steps=1, learning_rate=2e-5, bf16=True, max_grad_norm=0)
+    weight.register_hook(torch.ones_like)
+    trainer.train()
+    assert (start - weight.bfloat16()).mean().item() == pytest.approx(2e-5, rel=0.3)
+
+
+def test_a_run_in_float32_is_not_dithered():
+    model = tiny_model().bfloat16().float()
+    start = model.lm_head.weight.detach().clone()
+    tiny_trainer(model, steps=1, learning_rate=1e-8).train()
+    torch.testing.assert_close(model.lm_head.weight, start, rtol=0, atol=2e-8)
 
 
 def test_a_step_with_a_large_vocabulary_kl_and_entropy_holds_nothing_of_tokens_by_vocabulary():

@@ -17,7 +17,8 @@ from groupwise.config import TrainConfig
 from groupwise.errors import Diverged, GroupwiseError, optional_package, warn
 from groupwise.learner.offload import OffloadedAdamW
 from groupwise.learner.readback import read_back
-from groupwise.model.fsdp import gathered, is_sharded
+from groupwise.model.fsdp import gathered, is_sharded, own_part
+from groupwise.model.precision import dither
 from groupwise.reporting.records import plain
 
 Maker = Callable[..., Any]  # of one optimizer or several, from the parameters or from `named_parameters`
@@ -55,9 +56,13 @@ def checked_maker(given: Any, config: TrainConfig, device: torch.device) -> Make
 
 
 class Optimizer:
-    """A torch optimizer with its learning-rate schedule and clipping. `schedule` replaces the config's."""
+    """A torch optimizer with its learning-rate schedule and clipping. `schedule` replaces the config's.
 
-    def __init__(self, model: nn.Module, config: TrainConfig, make: Maker, schedule: Any = None) -> None:
+    `bf16` says that the model rounds its weights to bfloat16 when it computes.
+    """
+
+    def __init__(self, model: nn.Module, config: TrainConfig, make: Maker, schedule: Any = None, *, bf16: bool) -> None:
+        self._bf16 = bf16
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self._max_norm, self._inner = config.max_grad_norm, _made(make, self.parameters, config)
         self._watched = _a_few_of(list(self.parameters.values()))
@@ -93,6 +98,9 @@ class Optimizer:
         """Clips the gradients, updates the weights and frees the gradients. Returns the step's metrics."""
         total = nn.utils.get_total_norm([p.grad for p in self.parameters.values() if p.grad is not None])
         norm, rate = gathered(total), self.rate
+        if self._bf16 and self._schedule.last_epoch == 0:
+            for matrix in (p for p in self.parameters.values() if p.ndim > 1 and p.dtype == torch.float32):
+                dither(own_part(matrix.detach()))
         before = [parameter.detach().clone() for parameter in self._watched]
         (self._update_on_device if self._can_skip_on_device(total) else self._update_from_host)(total, norm)
         moved = [parameter.detach() - old for parameter, old in zip(self._watched, before, strict=True)]

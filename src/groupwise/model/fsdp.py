@@ -58,6 +58,11 @@ def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "full_tensor")
 
 
+def own_part(tensor: Any) -> Tensor:
+    """Returns this rank's shard of a tensor, or a plain tensor as it is."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def gathered(tensor: Any) -> Tensor:
     """Returns the full tensor: all-gathers one that FSDP has sharded by rows, or reduces one that is partial.
 

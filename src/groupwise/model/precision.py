@@ -18,6 +18,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from groupwise.model.overrides import overridden
 from groupwise.runtime.device import full_float32_matmul, rounds_float32_matmul
 
+_GOLDEN_STEP = 40503  # 2^16 over the golden ratio, whose multiples spread most evenly
+_DITHERED_AT_ONCE = 1 << 22
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -47,6 +50,20 @@ def cast_weights(model: nn.Module, device: torch.device, frozen: torch.dtype) ->
                 module._buffers[name] = buffer.to(torch.promote_types(buffer.dtype, torch.float32))
     # transformers' own `to` refuses a quantised model.
     nn.Module._apply(model, lambda tensor: tensor if tensor.is_meta else tensor.to(device))
+
+
+@torch.no_grad()
+def dither(weight: Tensor) -> None:
+    """Moves each float32 value that is exact in bfloat16 to some place among those that round to it.
+
+    Published weights are exact, so a model that computes in bfloat16 would see no update until they added up to half
+    the gap to the next value. From evenly spread places, a small update moves a few by a whole gap, which is right on
+    average. The place depends only on the value, so it is the same on any device and in any shard.
+    """
+    for part in weight.split(max(_DITHERED_AT_ONCE // weight.shape[1:].numel(), 1)):
+        bits = part.view(torch.int32)
+        offsets = ((bits >> 16) * _GOLDEN_STEP & 0xFFFF).sub_(0x8000).clamp_(min=-0x7FFF)
+        bits += offsets * ((bits & 0xFFFF == 0) & (part != 0) & part.isfinite())
 
 
 def has_bfloat16_weights(model: nn.Module) -> bool:

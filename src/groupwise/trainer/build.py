@@ -146,7 +146,7 @@ def build(
         parallel,
         models.reference if objective.beta > 0 else None,
         objective,
-        Optimizer(parallel.model, config, make_optimizer, overrides.schedule),
+        Optimizer(parallel.model, config, make_optimizer, overrides.schedule, bf16=parallel.policy.bf16),
         config,
         models.budget,
         teacher=models.teacher,
