@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from pathlib import Path
 from random import Random
 
 import pytest
@@ -99,6 +100,17 @@ def test_a_run_in_bfloat16_is_near_one_in_float32_and_corrects_for_its_sampler(m
         gradients.append(torch.cat([each.grad.flatten() for each in trainer.model.parameters()]))
     assert 1e-4 < metrics["sampling/sampling_logp_difference/mean"] < 0.03
     assert 1e-4 < (gradients[0] - gradients[1]).norm() / gradients[1].norm() < 0.1
+
+
+@needs_bfloat16
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_in_bfloat16_the_reference_is_held_rounded_and_equals_the_start(monkeypatch, checkpointing):
+    monkeypatch.setattr(library, "has_bfloat16", lambda: True)
+    options = {"objective": Objective.preset("grpo", beta=0.1), "gradient_checkpointing": checkpointing}
+    trainer = tiny_trainer(tiny_model("qwen2"), bf16=True, steps=2, **options)
+    reference, (first, second) = trainer._run.models.reference, trainer.train()
+    assert reference.is_on_cpu_kernels and reference.layers[0].mlp.up_proj.weight.dtype == torch.bfloat16
+    assert first["kl"] == 0 < second["kl"]
 
 
 @seeded
@@ -304,9 +316,38 @@ def test_a_wrong_kernel_is_caught_at_start_up(monkeypatch, capsys, own_trials):
     assert "Path: prefix tree, with oneDNN, joined projections\n" in said
 
 
-def test_a_later_process_needs_no_compiler(tmp_path, monkeypatch):
+def test_a_run_that_asks_to_be_compiled_is_told_what_it_loses(monkeypatch, capsys):
+    monkeypatch.setattr("groupwise.trainer.models._compiles", lambda *_: False)
+    tiny_trainer(progress=True, torch_compile=True)
+    assert "running without the CPU kernels, because torch_compile is set. Leave it unset" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "note"),
+    [
+        ("CXX", "no-such-compiler", "there is no compiler no-such-compiler. Install g++, or name it in CXX"),
+        ("CXX", "false", "false could not build them (exit code 1). Install g++, or name it in CXX"),
+        ("XDG_CACHE_HOME", __file__, "Set XDG_CACHE_HOME to another folder"),
+    ],
+    ids=["no compiler", "a broken compiler", "no cache"],
+)
+def test_a_run_that_cannot_build_them_names_the_fix(tmp_path, monkeypatch, capsys, own_trials, name, value, note):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    library.library.__wrapped__()
+    monkeypatch.setenv(name, value)
+    monkeypatch.setattr(library, "library", library.library.__wrapped__)
+    tiny_trainer(progress=True).train()
+    assert note in (said := capsys.readouterr().err) and "Path: prefix tree, with oneDNN" in said
+
+
+def test_a_damaged_build_is_replaced_and_a_later_process_needs_no_compiler(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("CXX", "env g++")
+    monkeypatch.setattr(library, "_FLAGS", (*library._FLAGS, "-O0"))  # which is quicker to build
+    with monkeypatch.context() as unloaded:
+        unloaded.setattr(library.ctypes, "CDLL", Path)
+        path = library.library.__wrapped__()
+        path.write_bytes((whole := path.read_bytes())[:50_000])
+        assert library.library.__wrapped__().read_bytes() == whole
     monkeypatch.setattr(subprocess, "run", None)
     assert library.library.__wrapped__().product and len([*tmp_path.glob("groupwise/*")]) == 1
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from groupwise.engine.probe import Probe
+from groupwise.errors import GroupwiseError
 from groupwise.model.backbone import Speedup
 from groupwise.model.kernels.compile import compilable
 from groupwise.model.kernels.cpu import library, llama
@@ -84,6 +85,8 @@ def frozen_with_speedups(policy: TreePolicy) -> tuple[TreePolicy, dict[str, str]
 def _as_a_failure(error: Exception) -> str:
     if is_out_of_memory(error):
         raise error
+    if isinstance(error, GroupwiseError):
+        return str(error)
     detail = str(error).strip().partition("\n")[0]
     return f"it raised {type(error).__name__}: {detail[:160]}"
 

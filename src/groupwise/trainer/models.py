@@ -224,7 +224,10 @@ def policy_with_speedups(
     if not isinstance(policy, TreePolicy):
         return policy
 
-    if config.allows_cpu_kernels and suits_the_cpu_kernels(policy):
+    if (suits := suits_the_cpu_kernels(policy)) and not config.allows_cpu_kernels:
+        option = "torch_compile" if config.torch_compile else "dtype" if config.dtype == "bfloat16" else "bf16"
+        say([f"Note: running without {Speedup.CPU_KERNELS}, because {option} is set. Leave it unset to use them"])
+    elif suits:
         on_the_kernels, failures = with_speedups(policy, [Speedup.CPU_KERNELS], context_length)
         if not failures:
             return on_the_kernels

@@ -134,12 +134,15 @@ template <class Read>
 INLINE void in_runs(const Attention& layer, const float* all, long head, long heads, const std::vector<long>& places,
                     Read read) {
   long total = places.size(), group = layer.heads / layer.key_heads, fetched = 0;
-  auto start_of = [&](long key) { return all + (places[std::min(key, total - 1)] * layer.key_heads + head) * layer.dim; };
+  auto start_of = [&](long key) {
+    return all + (places[std::min(key, total - 1)] * layer.key_heads + head) * layer.dim;
+  };
   for (long first = 0; first < total; first += LANES) {
     const float* rows[LANES];
     for (long i = 0; i < LANES; i++) rows[i] = start_of(first + i);
     for (long n = 0; n < heads * group; n++) {
-      for (long stop = std::min(first + LANES + blocks(LANES * (n + 1), heads * group), total); fetched < stop; fetched++) {
+      for (long stop = std::min(first + LANES + blocks(LANES * (n + 1), heads * group), total); fetched < stop;
+           fetched++) {
         for (long at = 0; at < heads * layer.dim; at += LINE) __builtin_prefetch(start_of(fetched) + at, 0, 2);
       }
       read(first, rows, n / group * layer.dim, n);
@@ -154,8 +157,9 @@ void attend_alone(const Attention& layer, long token, long head, const std::vect
   long heads = by_head.size(), group = layer.heads / layer.key_heads, dim = layer.dim, total = places.size();
   long runs = blocks(total, LANES);
   thread_local std::vector<float> room;
-  room.assign(heads * group * (runs * LANES + dim), 0);
+  room.resize(std::max<long>(room.size(), heads * group * (runs * LANES + dim)));
   float *scores = room.data(), *outputs = scores + heads * group * runs * LANES;
+  std::fill_n(outputs, heads * group * dim, 0);
   const float* query = queries + by_head[0].own.offsets[token * group] * dim;
   in_runs(layer, keys, head, heads, places, [&](long first, const float** rows, long offset, long n) INLINED {
     Vector sums[LANES] = {};

@@ -6,6 +6,8 @@ They include none of torch's headers, so the build takes seconds, and serves any
 import ctypes
 import os
 import platform
+import shlex
+import shutil
 import subprocess
 from functools import cache
 from hashlib import sha256
@@ -15,6 +17,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from groupwise.errors import GroupwiseError
 
 _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=gnu++17", "-O2", "-march=native", "-mprefer-vector-width=512", "-fopenmp", "-shared", "-fPIC")
@@ -59,19 +63,37 @@ def _in_c(value: Any) -> Any:
 
 @cache
 def library() -> ctypes.CDLL:
-    """Returns the kernels, from the user's cache if they are there. It raises if they cannot be built."""
+    """Returns the kernels, from the user's cache if they are whole there. It raises if they cannot be built."""
     # torch's own ATEN_CPU_CAPABILITY can rule out AVX-512.
     narrowing = ["-mno-avx512f"] * (torch.backends.cpu.get_cpu_capability() == "AVX2")
-    command, files = [os.environ.get("CXX", "g++"), *_FLAGS, *narrowing], sorted(_SOURCES.glob("*.cpp"))
+    command, files = [*shlex.split(os.environ.get("CXX") or "g++"), *_FLAGS, *narrowing], sorted(_SOURCES.glob("*.cpp"))
     sources = [file.read_text() for file in (*files, *sorted(_SOURCES.glob("*.h")))]
-    name = sha256(repr((command, _features(), platform.libc_ver(), sources)).encode()).hexdigest()[:24]
+    key = _checksum(repr((command, _features(), platform.libc_ver(), sources)).encode())
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "groupwise")
-    if not (path := folder / f"kernels-{name}.so").exists():
-        folder.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=folder) as scratch:  # so that another process never finds half a file
-            built = Path(scratch, path.name)
-            result = subprocess.run([*command, *files, "-o", built], capture_output=True, text=True, check=False)
-            if result.returncode:
-                raise RuntimeError(f"{command[0]} could not build them: {' '.join(result.stderr.split())}")
-            built.replace(path)
-    return ctypes.CDLL(str(path))
+
+    def place_for(file: Path) -> Path:  # named for its bytes, since loading a damaged one would kill the process
+        return folder / f"kernels-{key}-{_checksum(file.read_bytes())}.so"
+
+    try:
+        if not (path := next((each for each in folder.glob(f"kernels-{key}-*.so") if each == place_for(each)), None)):
+            folder.mkdir(parents=True, exist_ok=True)
+            with TemporaryDirectory(dir=folder) as scratch:  # so that another process never finds half a file
+                _build([*command, *files, "-o", built := Path(scratch, "kernels.so")])
+                path = built.replace(place_for(built))
+        return ctypes.CDLL(str(path))
+    except OSError as error:
+        raise GroupwiseError(f"{folder} cannot hold them: {error}. Set XDG_CACHE_HOME to another folder") from error
+
+
+def _checksum(content: bytes) -> str:
+    return sha256(content).hexdigest()[:16]
+
+
+def _build(command: list[Any]) -> None:
+    fix = "Install g++, or name it in CXX"
+    if not shutil.which(command[0]):
+        raise GroupwiseError(f"there is no compiler {command[0]}. {fix}")
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    if result.returncode:
+        said = " ".join(result.stderr.split())[:160] or f"exit code {result.returncode}"
+        raise GroupwiseError(f"{command[0]} could not build them ({said}). {fix}")

@@ -37,6 +37,7 @@ def prepared_product(
 
 def prepared(matrix: Tensor, bf16: bool) -> Tensor:
     """Returns a factor as the kernels read it. In bfloat16, each float holds the bits of two neighbouring columns."""
+    matrix = matrix.float() if bf16 and matrix.dtype == torch.bfloat16 else matrix  # as a reference holds its weights
     if matrix.dtype != torch.float32 or not matrix.is_cpu:
         raise TypeError(f"the CPU kernels take float32, not {matrix.dtype} on {matrix.device}")
     matrix = matrix if 1 in matrix.stride() else matrix.contiguous()
