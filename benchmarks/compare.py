@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.processes import DATA, ROOT, measure, processor
-from benchmarks.trl_search import best_settings
+from benchmarks.trl_search import best_settings, settings
 from benchmarks.workloads import WORKLOADS, Measurement
 
 RESULTS = ROOT / "runs/compare.json"
@@ -45,23 +45,19 @@ def main(
     drop_in: Annotated[bool, typer.Option(help="Also time TRL's script with groupwise's import.")] = False,
     trl: Annotated[bool, typer.Option(help="Without TRL's rows, nothing is saved for the chart.")] = True,
     trl_defaults: Annotated[bool, typer.Option(help="Also time TRL with its default settings.")] = True,
+    search: Annotated[bool, typer.Option(help="Find TRL's best settings here, or take the recorded ones.")] = True,
 ) -> None:
     """Time a step of groupwise and of TRL, tuned and with its defaults. On two cores, this takes hours."""
     names = checked_names(workloads)
-    tuned = {name: best_settings(WORKLOADS[name], data) for name in names if trl}
-    print(processor(), *(f"TRL's best on {name}: {settings}" for name, settings in tuned.items()), "", sep="\n")
+    chosen = {name: WORKLOADS[name] for name in names if trl}
+    tuned = {name: best_settings(each, data) if search else settings(each.trl_rows) for name, each in chosen.items()}
+    print(processor(), *(f"TRL's best on {name}: {best}" for name, best in tuned.items()), "", sep="\n")
     print(f"| {_COLUMNS.replace(',', ' |')} |\n{'|---' * len(_COLUMNS.split(','))}|", flush=True)
     results: dict[str, dict[str, Measurement]] = {}
     RESULTS.parent.mkdir(exist_ok=True)
     for name in names:
         workload, sides = WORKLOADS[name], results.setdefault(name, {})
-        wanted = [
-            (
-                "groupwise",
-                "groupwise",
-                {"with_limit": trl and not (workload.lora or workload.pictures or workload.hybrid or workload.distils)},
-            )
-        ]
+        wanted = [("groupwise", "groupwise", {"with_limit": trl and workload.has_a_limit})]
         if drop_in and not workload.distils:
             wanted.append(("groupwise, drop-in", "drop_in", {}))
         if trl:

@@ -1,4 +1,4 @@
-"""What compiling gains, and what skipping tied groups gains under a real reward: python -m benchmarks.levers."""
+"""What the CPU kernels gain, and skipping tied groups under a real reward: python -m benchmarks.levers."""
 
 import typer
 
@@ -8,13 +8,13 @@ from benchmarks.workloads import WORKLOADS
 
 _VARIANTS = {
     "defaults": {},
-    "`torch_compile=False`": {"torch_compile": False},
+    "compiled, without the CPU kernels": {"torch_compile": True},
     "rewarded for the right number": {"real_reward": True},
 }
 
 
 def main(workloads: WorkloadNames = None, data: DataOption = DATA) -> None:
-    """Time a step without compiling, and under a reward that leaves groups tied."""
+    """Time a step without the CPU kernels, and under a reward that leaves groups tied."""
     names = checked_names(workloads)
     header = "| Workload | Variant | Step (s) | Sampling | Update | Rows skipped | Start-up (s) |"
     print(processor(), "", header, "|---" * 7 + "|", sep="\n")

@@ -140,7 +140,10 @@ def _attention_seconds(model: Any, batch: int, queries: int, keys: int) -> float
     query, weights = (torch.ones(heads, queries * sharing, width) for width in (config.head_dim, keys))
     cached = torch.ones(config.num_hidden_layers, 2, heads, keys, config.head_dim)
     layers = [(key.mT, value) for key, value in cached]
-    routines = [_by_torch, _by_loops if queries == 1 else _by_onednn]
+    routines = [
+        _by_torch,
+        *([_by_loops] if queries == 1 else (partial(_by_head, each) for each in (onednn_linear, _ours))),
+    ]
     if queries == 1:
         for sizes, tensor in (((0,), query), ((0, 2), weights), ((0, 2), layers[0][0]), ((0, 1), layers[0][1])):
             torch._dynamo.maybe_mark_dynamic(tensor, sizes)
@@ -156,8 +159,8 @@ def _by_torch(query: Tensor, key: Tensor, weights: Tensor, value: Tensor) -> obj
     return query.bmm(key), weights.bmm(value)
 
 
-def _by_onednn(query: Tensor, key: Tensor, weights: Tensor, value: Tensor) -> object:
-    return [onednn_linear(a, b.T) for pair in ((query, key), (weights, value)) for a, b in zip(*pair, strict=True)]
+def _by_head(linear: Callable[..., Tensor], query: Tensor, key: Tensor, weights: Tensor, value: Tensor) -> object:
+    return [linear(a, b.T) for pair in ((query, key), (weights, value)) for a, b in zip(*pair, strict=True)]
 
 
 @torch.compile

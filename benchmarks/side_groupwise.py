@@ -17,7 +17,7 @@ from benchmarks.workloads import GROUP_SIZE, LEARNING_RATE, LORA, TEACHER, Measu
 def make_trainer(
     workload: Workload, data: Path, steps: int, callback: Any, *, real_reward: bool = False, **settings: Any
 ) -> "gw.Trainer":
-    """A run of the default length, which decides whether it compiles, cut short by a stream that ends."""
+    """A run of the default length, which decides whether some models compile, cut short by its data."""
     from groupwise.rewards import final_number
 
     warnings.filterwarnings("ignore", "The data ran out")
@@ -39,6 +39,7 @@ def make_trainer(
         max_new_tokens=workload.completion_tokens,
         learning_rate=LEARNING_RATE,
         device="cpu",
+        bf16=workload.bf16,
         **settings,
     )
     objective = gw.Objective.preset("dapo", mask_truncated_completions=False)

@@ -51,7 +51,7 @@ def trainer_arguments(
         learning_rate=LEARNING_RATE,
         shuffle_dataset=False,
         use_cpu=True,
-        bf16=False,
+        bf16=workload.bf16,
         save_strategy="no",
         disable_tqdm=True,
         **method | settings,

@@ -18,11 +18,13 @@ _CONTINUOUS = {
 }
 
 
+def settings(rows: int) -> dict[str, Any]:
+    """Returns TRL's tuned settings for a micro-batch of this many rows."""
+    return {"per_device_train_batch_size": rows, "gradient_checkpointing": False}
+
+
 def best_settings(workload: Workload, data: Path) -> dict[str, Any]:
     """The micro-batch is doubled, then halved, for as long as that helps. It affects only the update."""
-
-    def settings(rows: int) -> dict[str, Any]:
-        return {"per_device_train_batch_size": rows, "gradient_checkpointing": False}
 
     def update_time(rows: int) -> float:
         trial = _trial(workload, data, settings(rows)) if 1 <= rows <= workload.prompts * GROUP_SIZE else None
@@ -32,7 +34,7 @@ def best_settings(workload: Workload, data: Path) -> dict[str, Any]:
         trial = _trial(workload, data, settings(rows) | changes)
         return trial.mean("sampling_seconds") / trial.mean("sampled_tokens") if trial else math.inf
 
-    rows = workload.trl_starting_rows
+    rows = workload.trl_rows
     while update_time(rows * 2) < update_time(rows):
         rows *= 2
     while update_time(rows // 2) < update_time(rows):

@@ -28,7 +28,8 @@ class Workload:
     new_tokens: int  # in a turn
     worked_examples: int = 0
     turns: int = 1  # with more, a tool answers between them, and the examples are a system prompt
-    trl_starting_rows: int = 2  # in a micro-batch
+    trl_rows: int = 2  # in a micro-batch: the fastest that the search has found, and where the next one starts
+    bf16: bool = False  # for matrix products, over float32 weights
     lora: bool = False
     pictures: bool = False
     hybrid: bool = False
@@ -37,6 +38,11 @@ class Workload:
     @property
     def model(self) -> str:
         return VISION_MODEL if self.pictures else hybrid_model(MODEL) if self.hybrid else MODEL
+
+    @property
+    def has_a_limit(self) -> bool:
+        """Whether limit.py knows all of its matrix products."""
+        return not (self.bf16 or self.lora or self.pictures or self.hybrid or self.distils)
 
     def rows(self, data: Path, steps: int) -> list[dict[str, Any]]:
         if self.pictures:
@@ -59,15 +65,16 @@ class Workload:
 
 
 WORKLOADS = {
-    "chat": Workload(prompts=4, new_tokens=128, trl_starting_rows=4),
-    "long": Workload(prompts=2, new_tokens=384),
+    "chat": Workload(prompts=4, new_tokens=128),
+    "long": Workload(prompts=2, new_tokens=384, trl_rows=1),
     "context": Workload(prompts=2, new_tokens=32, worked_examples=4),
     "agent": Workload(prompts=2, new_tokens=32, worked_examples=4, turns=4),
-    "lora": Workload(prompts=4, new_tokens=128, trl_starting_rows=4, lora=True),
+    "chat-bf16": Workload(prompts=4, new_tokens=128, trl_rows=4, bf16=True),
+    "lora": Workload(prompts=4, new_tokens=128, trl_rows=4, lora=True),
     "vision": Workload(prompts=2, new_tokens=32, pictures=True),
-    "hybrid-chat": Workload(prompts=4, new_tokens=128, trl_starting_rows=4, hybrid=True),
-    "hybrid-context": Workload(prompts=2, new_tokens=32, worked_examples=4, trl_starting_rows=1, hybrid=True),
-    "distill": Workload(prompts=4, new_tokens=128, trl_starting_rows=4, distils=True),
+    "hybrid-chat": Workload(prompts=4, new_tokens=128, hybrid=True),
+    "hybrid-context": Workload(prompts=2, new_tokens=32, worked_examples=4, trl_rows=1, hybrid=True),
+    "distill": Workload(prompts=4, new_tokens=128, trl_rows=8, distils=True),
 }
 
 

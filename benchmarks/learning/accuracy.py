@@ -18,7 +18,7 @@ from benchmarks.learning import runs
 from benchmarks.processes import KEEP_HEAP, ROOT, processor
 from groupwise.cli import demo_task
 
-SIDES, SEEDS, GOAL = ("groupwise", "groupwise, bf16", "TRL"), range(3), 0.9
+SIDES, GOAL = ("groupwise", "groupwise, bf16", "TRL"), 0.9
 _WORTH_EVALUATING = 0.5  # of a batch's mean reward, which is 2 if all is right
 
 
@@ -46,14 +46,15 @@ class Watcher:
 def main(
     results: Path = ROOT / "runs/accuracy",
     side: Annotated[list[str] | None, typer.Option(help=f"Some of: {'; '.join(SIDES)}.")] = None,
+    seeds: Annotated[int, typer.Option(min=1)] = 3,
     one_seed: Annotated[int | None, typer.Option(hidden=True)] = None,
 ) -> None:
-    """Train each side on three seeds, each in a process of its own. Runs that RESULTS holds are not repeated."""
+    """Train each side on each seed, each in a process of its own. Runs that RESULTS holds are not repeated."""
     results.mkdir(parents=True, exist_ok=True)
     if one_seed is not None and side:
         return _run(side[0], one_seed, results)
     print(processor(), "", "| Seed | Trainer | Steps | Seconds | Accuracy |", "|---" * 5 + "|", sep="\n")
-    for seed in SEEDS:
+    for seed in range(seeds):
         for name in side or SIDES:
             if not (file := _file(name, seed, results)).exists():
                 words = ["--results", results.absolute(), "--side", name, "--one-seed", str(seed)]
