@@ -112,8 +112,8 @@ def dictate(monkeypatch, tokens_for):
         return Draws(tokens := draws.long(), logps.gather(1, tokens[:, None])[:, 0])
 
     monkeypatch.setattr(Request, "draws", draws)
-    for engine in (builtin, hf_generate):
-        monkeypatch.setattr(engine, "draw", draw)
+    for engine, name in ((builtin, "draw"), (builtin, "draw_on_cpu_kernels"), (hf_generate, "draw")):
+        monkeypatch.setattr(engine, name, draw)
 
 
 def follow_scripts(monkeypatch, *scripts):
