@@ -44,11 +44,11 @@ def main(
     steps: Annotated[int, typer.Option(min=3, help="For each side. The first is dropped.")] = 3,
     drop_in: Annotated[bool, typer.Option(help="Also time TRL's script with groupwise's import.")] = False,
     trl: Annotated[bool, typer.Option(help="Without TRL's rows, nothing is saved for the chart.")] = True,
-    trl_defaults: Annotated[bool, typer.Option(help="Also time TRL with its default settings.")] = True,
+    trl_defaults: Annotated[str, typer.Option(help="Where TRL's defaults are timed too, as in chat,long.")] = "chat",
     search: Annotated[bool, typer.Option(help="Find TRL's best settings here, or take the recorded ones.")] = True,
 ) -> None:
     """Time a step of groupwise and of TRL, tuned and with its defaults. On two cores, this takes hours."""
-    names = checked_names(workloads)
+    names, untuned = checked_names(workloads), checked_names(trl_defaults.split(",")) if trl_defaults else []
     chosen = {name: WORKLOADS[name] for name in names if trl}
     tuned = {name: best_settings(each, data) if search else settings(each.trl_rows) for name, each in chosen.items()}
     print(processor(), *(f"TRL's best on {name}: {best}" for name, best in tuned.items()), "", sep="\n")
@@ -62,7 +62,7 @@ def main(
             wanted.append(("groupwise, drop-in", "drop_in", {}))
         if trl:
             wanted.append(("TRL, tuned", "trl", tuned[name] | {"keep_heap": True}))
-        if trl and trl_defaults:
+        if trl and name in untuned:
             wanted.append(("TRL, defaults", "trl", {}))
         for label, side, options in wanted:
             sides[label] = measure(side, workload, data, steps, **options)

@@ -169,3 +169,21 @@ def test_a_teacher_and_a_reference_use_onednn_only_where_it_is_right(monkeypatch
     monkeypatch.undo()
     for role in ("teacher", "reference"):
         torch.testing.assert_close(fast.logprobs(groups, role), plain.logprobs(groups, role), rtol=0, atol=1e-4)
+
+
+COUNTING_WHAT_IS_COMPILED = """
+from torch._dynamo.utils import counters
+from tests.tiny import tiny_model, tiny_trainer
+tiny_trainer(tiny_model("gemma2"), torch_compile=True, steps=2).train()
+print(counters["inductor"]["fxgraph_cache_miss"], counters["inductor"]["fxgraph_cache_hit"])
+"""
+
+
+@pytest.mark.slow
+def test_a_second_run_generates_no_code(tmp_path):
+    def misses_and_hits():
+        command, cache = [sys.executable, "-c", COUNTING_WHAT_IS_COMPILED], {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
+        return [*map(int, subprocess.check_output(command, cwd=ROOT, env=os.environ | cache).split())]
+
+    first, second = misses_and_hits(), misses_and_hits()
+    assert first[0] > 0 and second == [0, sum(first)]
