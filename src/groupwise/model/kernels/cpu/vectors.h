@@ -116,15 +116,23 @@ INLINE Vector multiply_add(Vector sum, float a, Vector b) {
   return PAIRED ? filled(NAN) : sum + a * b;
 }
 
+// Makes the compiler load a vector once. Under AVX2 a tile fills every register, so g++ would load it for each use.
+INLINE Vector in_register(Vector value) {
+  if constexpr (LANES == 8) asm("" : "+x"(value));
+  return value;
+}
+
 // Calls `out(i, j, the sum over k of a(i, k) * b[k * stride + j])` for i < ROWS and j < N.
 template <bool PAIRED, long N, class First, class Out>
 INLINE void tile_of(long depth, First a, const Vector* b, long stride, Out out) {
   Vector sums[ROWS][N];
   UNROLLED for (long i = 0; i < ROWS; i++) UNROLLED for (long j = 0; j < N; j++) sums[i][j] = Vector{};
   for (long k = 0; k < depth; k++, b += stride) {
+    Vector row[N];
+    UNROLLED for (long j = 0; j < N; j++) row[j] = in_register(b[j]);
     UNROLLED for (long i = 0; i < ROWS; i++) {
       float factor = a(i, k);
-      UNROLLED for (long j = 0; j < N; j++) sums[i][j] = multiply_add<PAIRED>(sums[i][j], factor, b[j]);
+      UNROLLED for (long j = 0; j < N; j++) sums[i][j] = multiply_add<PAIRED>(sums[i][j], factor, row[j]);
     }
   }
   UNROLLED for (long i = 0; i < ROWS; i++) UNROLLED for (long j = 0; j < N; j++) out(i, j, sums[i][j]);
