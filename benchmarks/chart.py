@@ -19,7 +19,11 @@ def main(output: Path = ROOT / "docs/step-time.svg") -> None:
         raise typer.BadParameter("There is nothing to draw. Run python -m benchmarks.compare first.")
     results = json.loads(RESULTS.read_text())
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "groupwise", "font.family": "sans-serif"})
-    figure, panels = plt.subplots(len(results), squeeze=False, sharex=True, figsize=(8, 4.6), layout="constrained")
+    bars = [len(sides) for sides in results.values()]
+    size = 8, 0.6 + 0.3 * len(bars) + 0.22 * sum(bars)
+    figure, panels = plt.subplots(
+        len(bars), squeeze=False, sharex=True, height_ratios=bars, figsize=size, layout="constrained"
+    )
     for panel, (workload, sides) in zip(panels[:, 0], results.items(), strict=True):
         ours = Measurement(**sides["groupwise"])
         for label, values in sides.items():

@@ -49,6 +49,9 @@ def main(
 ) -> None:
     """Time a step of groupwise and of TRL, tuned and with its defaults. On two cores, this takes hours."""
     names, untuned = checked_names(workloads), checked_names(trl_defaults.split(",")) if trl_defaults else []
+    if not workloads and "_bf16" not in Path("/proc/cpuinfo").read_text():
+        names = [name for name in names if not WORKLOADS[name].bf16]
+        print("This processor has no bfloat16, so the workloads in it are left out.")
     chosen = {name: WORKLOADS[name] for name in names if trl}
     tuned = {name: best_settings(each, data) if search else settings(each.trl_rows) for name, each in chosen.items()}
     print(processor(), *(f"TRL's best on {name}: {best}" for name, best in tuned.items()), "", sep="\n")

@@ -42,7 +42,8 @@ def trainer_arguments(
     method = {"num_generations": GROUP_SIZE, "loss_type": "dapo", "epsilon_high": 0.28}
     data_rows, signal = workload.rows(data, steps), {"reward_funcs": hashed}
     if workload.distils:  # it has no groups, so each prompt is given as often as a group has completions
-        method, signal = {"beta": 1.0}, {"teacher_model": TEACHER}
+        # TRL would load the teacher in its checkpoint's bfloat16, which most processors are far slower in.
+        method, signal = {"beta": 1.0, "teacher_model_init_kwargs": {"dtype": "float32"}}, {"teacher_model": TEACHER}
         data_rows = [row for row in data_rows for _ in range(GROUP_SIZE)]
     config = config_class(
         output_dir=folder,
