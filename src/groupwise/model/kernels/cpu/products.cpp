@@ -11,26 +11,32 @@ constexpr long DEEPEST = 384, WIDEST = LANES == 16 ? 8 * COLUMNS : 6 * COLUMNS;
 template <bool PAIRED>
 void with_few_rows(Matrix x, Matrix weight, const float* bias, float* out, bool add) {
   long depth = x.columns, width = weight.columns, vectors = blocks(x.rows, LANES);
-  long at_once = blocks(vectors, blocks(vectors, VECTORS));
+  long tiles = blocks(vectors, VECTORS), at_once = blocks(vectors, tiles), share = ROWS / tiles;
 #pragma omp parallel
   {
     const float* from[FEW_ROWS];
     for (long row = 0; row < x.rows; row++) from[row] = x.at(row, 0);
     Vector *inputs = scratch((depth + LANES) * vectors), *sums = inputs + depth * vectors;
-    to_columns(from, x.rows, depth, inputs, vectors);
+    // The inputs of each tile lie together, or the cache would fetch the other tile's with them.
+    for (long start = 0; start < vectors; start += at_once) {
+      long rows = std::min(at_once * LANES, x.rows - start * LANES);
+      to_columns(from + start * LANES, rows, depth, inputs + start * depth, blocks(rows, LANES));
+    }
 #pragma omp for schedule(static) nowait
     for (long first = 0; first < width; first += LANES) {
       for (long part = 0; part < LANES; part += ROWS) {
         const float* weights[ROWS];
         for (long i = 0; i < ROWS; i++) weights[i] = weight.at(0, std::min(first + part + i, width - 1));
-        const float* ahead = weights[0] + ROWS * weight.column_stride;
-        auto factor = [&](long i, long k) INLINED {
-          if (i == 0) __builtin_prefetch(ahead + k * ROWS, 0, 2);
-          return weights[i][k];
-        };
         for (long start = 0; start < vectors; start += at_once) {
+          // Each tile fetches its share of the next weights.
+          const float* ahead = weights[0] + ROWS * weight.column_stride + (start ? share * depth : 0);
+          auto factor = [&](long i, long k) INLINED {
+            if (i == 0) __builtin_prefetch(ahead + k * share, 0, 2);
+            return weights[i][k];
+          };
           auto keep = [&](long i, long j, Vector value) INLINED { sums[(part + i) * vectors + start + j] = value; };
-          tile<PAIRED>(std::min(at_once, vectors - start), depth, factor, inputs + start, vectors, keep);
+          long taken = std::min(at_once, vectors - start);
+          tile<PAIRED>(taken, depth, factor, inputs + start * depth, taken, keep);
         }
       }
       long count = std::min(LANES, width - first);
