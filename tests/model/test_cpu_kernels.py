@@ -288,6 +288,12 @@ def test_a_large_budget_is_used_only_where_it_spares_tokens():
         assert len(budget.micro_batches(rows, None)) == parts
 
 
+def test_groups_that_share_nothing_do_not_share_a_large_micro_batch():
+    budget = TokenBudget(on_the_kernels(tiny_model()), 4000)
+    rows = [Row((prompt,) * 700, (number,) * 100) for prompt in (1, 2) for number in range(3, 11)]
+    assert [sorted(part.rows) for part in budget.micro_batches(rows, None)] == [[*range(8)], [*range(8, 16)]]
+
+
 def test_logits_that_are_not_finite_end_the_sampling():
     trainer = tiny_trainer()
     trainer.model.model.layers[0].self_attn.q_proj.weight.data[0, 0] = torch.nan

@@ -65,9 +65,12 @@ class TokenBudget:
         largest_group = max(map(policy.computed_tokens, groups), default=0)
         limits = (self.tokens, max(largest_group, self.tokens), self.checkpointed_tokens)
         cost, parts = min(map(planned, limits), key=lambda plan: plan[0])
-        if policy.is_on_cpu_kernels and self.tokens > _ENOUGH_FOR_A_CPU:
-            small_cost, small = planned(_ENOUGH_FOR_A_CPU)
-            return small if small_cost <= cost * (1 + _WORTH_THE_MEMORY) else parts
+        limit = _ENOUGH_FOR_A_CPU
+        while policy.is_on_cpu_kernels and limit < self.tokens:
+            small_cost, small = planned(limit)
+            if small_cost <= cost * (1 + _WORTH_THE_MEMORY):
+                return small
+            limit += limit // 4
         return parts
 
     def _share_to_checkpoint(self, tokens: int) -> float:
