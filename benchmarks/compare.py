@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks.processes import DATA, ROOT, measure, processor
+from benchmarks.processes import DATA, ROOT, measure, processor, processor_facts
 from benchmarks.trl_search import best_settings, settings
 from benchmarks.workloads import WORKLOADS, Measurement
 
@@ -49,7 +49,7 @@ def main(
 ) -> None:
     """Time a step of groupwise and of TRL, tuned and with its defaults. On two cores, this takes hours."""
     names, untuned = checked_names(workloads), checked_names(trl_defaults.split(",")) if trl_defaults else []
-    if not workloads and "_bf16" not in Path("/proc/cpuinfo").read_text():
+    if not workloads and "_bf16" not in processor_facts().get("flags", ""):
         names = [name for name in names if not WORKLOADS[name].bf16]
         print("This processor has no bfloat16, so the workloads in it are left out.")
     chosen = {name: WORKLOADS[name] for name in names if trl}

@@ -46,10 +46,15 @@ def measure(
         return Measurement(**json.loads(result.read_text()))
 
 
-def processor() -> str:
+def processor_facts() -> dict[str, str]:
+    """Returns what Linux says of the processor, and nothing on other systems."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
-    facts = {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    return {name.strip(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+
+
+def processor() -> str:
+    facts = processor_facts()
     family = f" (family {facts['cpu family']}, model {facts['model']})" if "cpu family" in facts else ""
     return f"{facts.get('model name') or platform.processor()}{family}, {os.cpu_count()} cores"
 

@@ -51,15 +51,14 @@ def make_trainer(
 
 def measure(workload: Workload, data: Path, steps: int, settings: dict[str, Any]) -> Measurement:
     started = perf_counter()
-    from benchmarks.limit import Passes
-
-    passes, with_limit = Passes(), settings.pop("with_limit", False)
-    only_start = settings.pop("only_start", False)
+    with_limit, only_start = settings.pop("with_limit", False), settings.pop("only_start", False)
     trainer = make_trainer(workload, data, steps, lambda _: passes.end_step(), **settings)
     result = Measurement(start_up_seconds=perf_counter() - started)
     if only_start:
         return result
-    with passes.watching():
+    from benchmarks.limit import Passes  # only now, so that start-up has all of groupwise's imports and none of these
+
+    with (passes := Passes()).watching():
         history = trainer.train()
     result.peak_gib = peak_gib()
     for step in history:
