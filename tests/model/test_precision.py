@@ -33,6 +33,12 @@ def test_every_pass_computes_in_bfloat16_and_they_agree(kind, checkpointing):
     assert step["sampling/sampling_logp_difference/mean"] < 0.03
 
 
+@pytest.mark.parametrize(("options", "is_on"), [({}, True), ({"sampler_correction": False}, False)])
+def test_the_start_up_lines_say_when_bfloat16_turns_the_sampler_correction_on(capsys, options, is_on):
+    tiny_trainer(bf16=True, progress=True, **options)
+    assert ("Sampler correction: token_truncate" in capsys.readouterr().err) == is_on
+
+
 def test_a_thousand_small_updates_move_a_weight_that_came_in_bfloat16():
     model, constant = tiny_model(num_hidden_layers=1).bfloat16(), {"lr_scheduler_type": "constant", "max_grad_norm": 0}
     weight = model.lm_head.weight

@@ -80,8 +80,10 @@ def describe(
 
 
 def objective_lines(objective: Objective, config: TrainConfig, teacher: str | None, has_rewards: bool) -> list[str]:
-    """Returns the start-up lines on the teacher, and on parts of the objective that this run leaves idle."""
+    """Returns the start-up lines on the sampler correction, the teacher, and parts of the objective that are idle."""
     lines = []
+    if mode := objective.sampler_correction_mode:
+        lines.append(f"Sampler correction: {mode}")
     if teacher:
         is_alone = has_rewards and objective.advantage_estimator == "none"
         lines.append(f"Teacher: {teacher}, {objective.teacher_loss} loss" + ", and rewards are only logged" * is_alone)
