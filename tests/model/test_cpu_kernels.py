@@ -288,6 +288,11 @@ def test_a_large_budget_is_used_only_where_it_spares_tokens():
         assert len(budget.micro_batches(rows, None)) == parts
 
 
+@pytest.mark.parametrize(("rows", "outputs"), [(0, 8), (200, 0)])
+def test_a_product_can_be_empty(rows, outputs):
+    assert functions.linear(torch.ones(rows, 8), torch.ones(outputs, 8), None).shape == (rows, outputs)
+
+
 def test_groups_that_share_nothing_do_not_share_a_large_micro_batch():
     budget = TokenBudget(on_the_kernels(tiny_model()), 4000)
     rows = [Row((prompt,) * 700, (number,) * 100) for prompt in (1, 2) for number in range(3, 11)]

@@ -163,6 +163,7 @@ INLINE Vector paired(Vector first, Vector second) {
 }  // namespace
 
 void multiply(Matrix a, Matrix b, bool is_paired, const float* bias, float* out, bool add) {
+  if (!a.rows || !b.columns) return;  // which could not be cut into tiles
   if (a.rows <= FEW_ROWS && a.column_stride == 1 && b.row_stride == 1) {
     return (is_paired ? with_few_rows<true> : with_few_rows<false>)(a, b, bias, out, add);
   }
